@@ -1,0 +1,1 @@
+"""Textbook gridworlds and finite MDPs for Gymnasium."""

@@ -1,0 +1,1 @@
+"""What every agent shares: the collector, action masks, argument checks and safe saving."""

@@ -1,0 +1,69 @@
+"""Refusals of bad arguments and data, each naming its cause."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import psutil
+from gymnasium import spaces
+
+
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, above: bool = False) -> None:
+    """`value` must be finite and in [low, high], or in (low, high] if `above`."""
+    if not (isinstance(value, Real) and math.isfinite(value) and low <= float(value) <= high) or (
+        above and value == low
+    ):
+        interval = f"{'(' if above or low == -math.inf else '['}{low:g}, {high:g}{')' if high == math.inf else ']'}"
+        raise ValueError(f"{name} must be a number in {interval}, not {value!r}")
+
+
+def check_count(name: str, value: Any, low: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < low:
+        raise ValueError(f"{name} must be an integer of at least {low}, not {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_schedule(name: str, value: Any, high: float = math.inf, above: bool = False) -> None:
+    """A non-negative number, or a function of the remaining progress that starts at one."""
+    check_number(name, value(1.0) if callable(value) else value, 0, high, above)
+
+
+def check_clipping(max_grad_norm: float | None) -> None:
+    if max_grad_norm not in (None, math.inf):
+        check_number("max_grad_norm", max_grad_norm, 0, above=True)
+
+
+def check_memory(what: str, n_bytes: float, remedy: str) -> None:
+    total = psutil.virtual_memory().total
+    if n_bytes > total:
+        raise ValueError(f"{what} needs {n_bytes / 1e9:,.1f} GB, but this machine has {total / 1e9:,.1f} GB. {remedy}")
+
+
+def check_finite(name: str, values: Any, timestep: int) -> None:
+    """Of an array, a scalar or a dict of them, as an env returned it."""
+    if isinstance(values, dict):
+        for key, part in values.items():
+            check_finite(f"{name} {key!r}", part, timestep)
+        return
+    values = np.asarray(values)
+    if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:
+        raise ValueError(f"The env returned a NaN or infinite {name} at timestep {timestep}: {values}")
+
+
+def check_zero_based(name: str, space: spaces.Space) -> None:
+    """SB3's policies silently take every discrete space to be flat and to start at 0."""
+    if isinstance(space, spaces.Dict):
+        for key, part in space.items():
+            check_zero_based(f"{name}[{key!r}]", part)
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and (
+        np.any(space.start) or len(space.shape or ()) > 1
+    ):
+        raise ValueError(
+            f"{name} is {space}, but a discrete space must be flat and start at 0. Wrap the env to make it so."
+        )

@@ -1,0 +1,74 @@
+"""Keeps what was derived from a policy true to it, whatever the user does to the policy afterwards."""
+
+from collections.abc import Callable, Iterable
+from operator import getitem
+from typing import Any, Generic, TypeVar
+
+import torch as th
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+Derived = TypeVar("Derived")
+
+
+def hook_tables(modules: Iterable[nn.Module]) -> list[dict]:
+    tables: list[dict] = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+    for module in modules:
+        tables += [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
+    return tables
+
+
+class Snapshot:
+    """Tells in a few microseconds whether layers or hooks were swapped, or weights moved, frozen or hooked.
+
+    A change of the weights' values needs no notice, since networks share their memory.
+    """
+
+    def __init__(self, policy: nn.Module, parts: Iterable[nn.Module]) -> None:
+        self._policy = policy
+        modules = [policy, *(module for part in parts for module in part.modules())]
+        self._hooks = hook_tables(modules)
+        self._had_hooks = any(self._hooks)
+        self._children = [module._modules for module in modules if module._modules]
+        self._children_then = [dict(children) for children in self._children]
+        slots = [(m._parameters, name) for m in modules for name, weight in m._parameters.items() if weight is not None]
+        self._tables, self._names = [table for table, _ in slots], [name for _, name in slots]
+        self._weights_then = self._weights()
+
+    def _weights(self) -> list[tuple[int, bool, bool]]:
+        weights: Iterable[th.Tensor] = map(getitem, self._tables, self._names)  # type: ignore[arg-type]
+        return [(weight.data_ptr(), weight.requires_grad, not weight._backward_hooks) for weight in weights]
+
+    def holds(self, policy: nn.Module) -> bool:
+        return (
+            policy is self._policy
+            and any(self._hooks) == self._had_hooks
+            and self._children == self._children_then
+            and self._weights() == self._weights_then
+        )
+
+
+class live(Generic[Derived]):
+    """A cached property of an agent, rebuilt when the policy changes under it.
+
+    The method returns the value and the modules that it depends on. The cache is the agent's `_derived`.
+    """
+
+    def __init__(self, build: Callable[[Any], tuple[Derived, list[nn.Module]]]) -> None:
+        self._build, self._name = build, build.__name__
+
+    def __get__(self, agent: Any, owner: type | None = None) -> Derived:
+        if agent is None:
+            return self  # type: ignore[return-value]
+        cached = agent._derived.get(self._name)
+        if cached is None or not cached[1].holds(agent.policy):
+            value, parts = self._build(agent)
+            cached = agent._derived[self._name] = value, Snapshot(agent.policy, parts)
+        return cached[0]
+
+
+class DerivedCache(dict):
+    """Views of one policy's memory are of no use to a copy, so copies and pickles of the cache are empty."""
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return DerivedCache, ()

@@ -1,0 +1,240 @@
+"""NumPy counterparts of torch layers. They own no weights: they read and write views of the live ones."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from copy import copy
+
+import numpy as np
+from scipy.special import expit
+from torch import nn
+
+from sb3_ext.networks import modules
+from sb3_ext.networks.parameters import ParameterVector
+from sb3_ext.ops.jit import vectorized
+
+
+class Layer(ABC):
+    @abstractmethod
+    def forward(self, inputs: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def input_gradient(self, inputs: np.ndarray, outputs: np.ndarray, gradient: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def push_forward(
+        self, inputs: np.ndarray, outputs: np.ndarray, change: np.ndarray | None, direction: np.ndarray
+    ) -> np.ndarray:
+        """The change of the outputs, given that of the inputs (None in the first layer) and of the flat weights."""
+
+    def store_weight_gradient(self, inputs: np.ndarray, gradient: np.ndarray) -> None:  # noqa: B027
+        """Most layers have no weights."""
+
+    def with_noise(self) -> "Layer":
+        return self
+
+
+@vectorized
+def _add_to_rows(matrix: np.ndarray, vector: np.ndarray) -> None:
+    for row in range(matrix.shape[0]):
+        for column in range(matrix.shape[1]):
+            matrix[row, column] += vector[column]
+
+
+@vectorized
+def _sum_rows(matrix: np.ndarray, total: np.ndarray) -> None:
+    total[:] = 0
+    for row in range(matrix.shape[0]):
+        for column in range(matrix.shape[1]):
+            total[column] += matrix[row, column]
+
+
+class Linear(Layer):
+    def __init__(self, module: nn.Linear, parameters: ParameterVector) -> None:
+        self.weight, self.bias = module.weight.detach().numpy(), module.bias.detach().numpy()
+        self.weight_gradient, self.bias_gradient = map(parameters.gradient_of, (module.weight, module.bias))
+        self.weight_span, self.bias_span = map(parameters.span_of, (module.weight, module.bias))
+
+    def forward(self, inputs: np.ndarray) -> np.ndarray:
+        outputs = inputs.dot(self.weight.T)
+        _add_to_rows(outputs, self.bias)
+        return outputs
+
+    def input_gradient(self, inputs: np.ndarray, outputs: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return gradient.dot(self.weight)
+
+    def store_weight_gradient(self, inputs: np.ndarray, gradient: np.ndarray) -> None:
+        gradient.T.dot(inputs, self.weight_gradient)
+        _sum_rows(gradient, self.bias_gradient)
+
+    def push_forward(
+        self, inputs: np.ndarray, outputs: np.ndarray, change: np.ndarray | None, direction: np.ndarray
+    ) -> np.ndarray:
+        result = inputs.dot(direction[self.weight_span].reshape(self.weight.shape).T)
+        _add_to_rows(result, direction[self.bias_span])
+        if change is not None:
+            result += change.dot(self.weight.T)
+        return result
+
+
+@vectorized
+def _scale_by_outer(matrix: np.ndarray, row_scales: np.ndarray, column_scales: np.ndarray, result: np.ndarray) -> None:
+    for row in range(matrix.shape[0]):
+        for column in range(matrix.shape[1]):
+            result[row, column] = matrix[row, column] * row_scales[row] * column_scales[column]
+
+
+class NoisyLinear(Linear):
+    def __init__(self, module: modules.NoisyLinear, parameters: ParameterVector) -> None:
+        super().__init__(module, parameters)
+        sigmas = (module.weight_sigma, module.bias_sigma)
+        self.weight_sigma, self.bias_sigma = (sigma.detach().numpy() for sigma in sigmas)
+        self.weight_sigma_gradient, self.bias_sigma_gradient = map(parameters.gradient_of, sigmas)
+        self.draw_noise = module.draw_noise
+        self.input_noise = np.zeros(module.in_features, np.float32)
+        self.output_noise = np.zeros(module.out_features, np.float32)
+
+    def with_noise(self) -> Layer:
+        drawn = copy(self)
+        drawn.input_noise, drawn.output_noise = self.draw_noise()
+        drawn.weight = np.empty_like(self.weight)
+        _scale_by_outer(self.weight_sigma, drawn.output_noise, drawn.input_noise, drawn.weight)
+        drawn.weight += self.weight
+        drawn.bias = self.bias + self.bias_sigma * drawn.output_noise
+        return drawn
+
+    def store_weight_gradient(self, inputs: np.ndarray, gradient: np.ndarray) -> None:
+        super().store_weight_gradient(inputs, gradient)
+        _scale_by_outer(self.weight_gradient, self.output_noise, self.input_noise, self.weight_sigma_gradient)
+        np.multiply(self.bias_gradient, self.output_noise, self.bias_sigma_gradient)
+
+
+class Activation(Layer):
+    """An elementwise function, and `chain(inputs, outputs, vector)`, which multiplies a vector by its slope."""
+
+    def __init__(self, function: Callable[[np.ndarray], np.ndarray], chain: Callable[..., np.ndarray]) -> None:
+        self.function, self.chain = function, chain
+
+    def forward(self, inputs: np.ndarray) -> np.ndarray:
+        return self.function(inputs)
+
+    def input_gradient(self, inputs: np.ndarray, outputs: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return self.chain(inputs, outputs, gradient)
+
+    def push_forward(
+        self, inputs: np.ndarray, outputs: np.ndarray, change: np.ndarray | None, direction: np.ndarray
+    ) -> np.ndarray:
+        return self.chain(inputs, outputs, change)
+
+
+@vectorized
+def _relu(inputs: np.ndarray) -> np.ndarray:
+    return np.maximum(inputs, np.float32(0))
+
+
+@vectorized
+def _relu_chain(inputs: np.ndarray, outputs: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    return vector * (outputs > 0)
+
+
+@vectorized
+def _tanh_chain(inputs: np.ndarray, outputs: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    return vector * (np.float32(1) - outputs * outputs)
+
+
+def activation(module: nn.Module) -> Activation | None:
+    """The counterpart of an activation, or None if `module` is not one that we know."""
+    if type(module) is nn.ReLU:
+        return Activation(_relu, _relu_chain)
+    if type(module) is nn.Tanh:
+        return Activation(np.tanh, _tanh_chain)
+    if type(module) is nn.LeakyReLU:
+        leak = module.negative_slope
+        return Activation(lambda x: np.where(x > 0, x, leak * x), lambda x, y, v: np.where(x > 0, v, leak * v))
+    if type(module) is nn.ELU:
+        alpha = module.alpha
+        return Activation(
+            lambda x: np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0)),
+            lambda x, y, v: np.where(x > 0, v, v * (y + alpha)),
+        )
+    if type(module) is nn.SiLU:
+        return Activation(lambda x: x * expit(x), lambda x, y, v: v * (y + expit(x) * (1 - y)))
+    return None
+
+
+@vectorized
+def _combine_streams(streams: np.ndarray) -> np.ndarray:
+    size, n_actions, n_atoms = streams.shape[0], streams.shape[1] - 1, streams.shape[2]
+    combined = np.empty((size, n_actions, n_atoms), np.float32)
+    for row in range(size):
+        for atom in range(n_atoms):
+            total = np.float32(0)
+            for action in range(n_actions):
+                total += streams[row, 1 + action, atom]
+            offset = streams[row, 0, atom] - total / np.float32(n_actions)
+            for action in range(n_actions):
+                combined[row, action, atom] = streams[row, 1 + action, atom] + offset
+    return combined
+
+
+@vectorized
+def _stream_gradients(gradient: np.ndarray) -> np.ndarray:
+    size, n_actions, n_atoms = gradient.shape
+    streams = np.empty((size, 1 + n_actions, n_atoms), np.float32)
+    for row in range(size):
+        for atom in range(n_atoms):
+            total = np.float32(0)
+            for action in range(n_actions):
+                total += gradient[row, action, atom]
+            streams[row, 0, atom] = total
+            for action in range(n_actions):
+                streams[row, 1 + action, atom] = gradient[row, action, atom] - total / np.float32(n_actions)
+    return streams
+
+
+class Dueling(Layer):
+    def __init__(self, module: modules.Dueling) -> None:
+        self.n_actions = module.n_actions
+
+    def forward(self, inputs: np.ndarray) -> np.ndarray:
+        return _combine_streams(inputs.reshape(len(inputs), 1 + self.n_actions, -1)).reshape(len(inputs), -1)
+
+    def input_gradient(self, inputs: np.ndarray, outputs: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return _stream_gradients(gradient.reshape(len(inputs), self.n_actions, -1)).reshape(inputs.shape)
+
+    def push_forward(
+        self, inputs: np.ndarray, outputs: np.ndarray, change: np.ndarray | None, direction: np.ndarray
+    ) -> np.ndarray:
+        assert change is not None
+        return self.forward(change)
+
+
+class AppendLogStd(Layer):
+    """Puts a Gaussian policy's log standard deviations, learned or fixed, after the means of each row."""
+
+    def __init__(self, log_std: nn.Parameter, parameters: ParameterVector) -> None:
+        self.log_std = log_std.detach().numpy()
+        self.span = parameters.span_of(log_std) if log_std.requires_grad else None
+        self.parameters = parameters
+
+    @staticmethod
+    def _append(rows: np.ndarray, tail: np.ndarray | float) -> np.ndarray:
+        size = rows.shape[1]
+        joined = np.empty((len(rows), 2 * size), np.float32)
+        joined[:, :size], joined[:, size:] = rows, tail
+        return joined
+
+    def forward(self, inputs: np.ndarray) -> np.ndarray:
+        return self._append(inputs, self.log_std)
+
+    def input_gradient(self, inputs: np.ndarray, outputs: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return gradient[:, : len(self.log_std)].copy()
+
+    def store_weight_gradient(self, inputs: np.ndarray, gradient: np.ndarray) -> None:
+        if self.span is not None:
+            self.parameters.gradient[self.span] = gradient[:, len(self.log_std) :].sum(0)
+
+    def push_forward(
+        self, inputs: np.ndarray, outputs: np.ndarray, change: np.ndarray | None, direction: np.ndarray
+    ) -> np.ndarray:
+        assert change is not None
+        return self._append(change, 0.0 if self.span is None else direction[self.span])

@@ -1,0 +1,55 @@
+"""The fast path: a stack of recognised layers, run in NumPy on the module's own memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sb3_ext.networks.network import Network, Observations, Tape
+from sb3_ext.networks.numpy_layers import Layer
+from sb3_ext.networks.parameters import ParameterVector
+
+Encoder = Callable[[Any], np.ndarray]
+
+
+class NumpyTape(Tape):
+    def __init__(self, features: np.ndarray, layers: list[Layer], parameters: ParameterVector) -> None:
+        self.parameters = parameters
+        self._steps = []
+        for layer in layers:
+            inputs, features = features, layer.forward(features)
+            self._steps.append((layer, inputs, features))
+        self.outputs = features
+
+    def backward(self, output_gradient: np.ndarray) -> None:
+        gradient = np.ascontiguousarray(output_gradient, np.float32).reshape(self.outputs.shape)
+        for layer, inputs, outputs in self._steps[:0:-1]:
+            layer.store_weight_gradient(inputs, gradient)
+            gradient = layer.input_gradient(inputs, outputs, gradient)
+        first_layer, features, _ = self._steps[0]
+        first_layer.store_weight_gradient(features, gradient)
+
+    def push_forward(self, direction: np.ndarray) -> np.ndarray:
+        direction = direction.astype(np.float32, copy=False)
+        change = None
+        for layer, inputs, outputs in self._steps:
+            change = layer.push_forward(inputs, outputs, change, direction)
+        assert change is not None
+        return change
+
+
+class NumpyNetwork(Network):
+    def __init__(self, encode: Encoder, layers: list[Layer], parameters: ParameterVector) -> None:
+        self._encode, self._layers, self.parameters = encode, layers, parameters
+
+    def _noisy_layers(self) -> list[Layer]:
+        return [layer.with_noise() for layer in self._layers]
+
+    def __call__(self, observations: Observations, noisy: bool = False) -> np.ndarray:
+        features = self._encode(observations)
+        for layer in self._noisy_layers() if noisy else self._layers:
+            features = layer.forward(features)
+        return features
+
+    def record(self, observations: Observations, noisy: bool = False) -> Tape:
+        return NumpyTape(self._encode(observations), self._noisy_layers() if noisy else self._layers, self.parameters)

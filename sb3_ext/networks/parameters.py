@@ -1,0 +1,82 @@
+"""A network's weights as one flat vector."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_ext.ops.natural_gradient import inner
+
+
+class ParameterVector:
+    """Moves parameters and their gradients into one block of memory each. The module goes on using them there.
+
+    `values` and `gradient` are live views of the blocks: arrays on the CPU, tensors on any other device.
+    """
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        self.tensors = list(parameters)
+        offsets = list(accumulate((parameter.numel() for parameter in self.tensors), initial=0))
+        self.size = offsets[-1]
+        self.device = self.tensors[0].device if self.tensors else th.device("cpu")
+        self.on_cpu = self.device.type == "cpu"
+        # Strides are kept, so that a channels-last convolution stays channels-last.
+        self._layout = [
+            (parameter.shape, th.empty_like(parameter).stride(), offset)
+            for parameter, offset in zip(self.tensors, offsets, strict=False)
+        ]
+        values, gradient = self._block(), self.zeros()
+        self.gradient_views = self.split(gradient)
+        for parameter, view, gradient_view in zip(self.tensors, self.split(values), self.gradient_views, strict=True):
+            parameter.data = view.copy_(parameter.data)
+            parameter.grad = gradient_view
+        self.values: Any = values.numpy() if self.on_cpu else values
+        self.gradient: Any = gradient.numpy() if self.on_cpu else gradient
+
+    def _block(self) -> th.Tensor:
+        """The block that the parameters already fill, if they do, so that other views of them stay valid."""
+        if self.tensors and (storage := self.tensors[0].untyped_storage()).nbytes() == 4 * self.size:
+            block = th.empty(0, device=self.device).set_(storage)
+            if [view.data_ptr() for view in self.split(block)] == [tensor.data_ptr() for tensor in self.tensors]:
+                return block
+        return self.zeros()
+
+    def zeros(self) -> th.Tensor:
+        return th.zeros(self.size, device=self.device)
+
+    def split(self, flat: th.Tensor) -> list[th.Tensor]:
+        """One view of `flat` a parameter, in that parameter's shape."""
+        return [flat.as_strided(*layout) for layout in self._layout]
+
+    def gradient_of(self, parameter: th.Tensor) -> np.ndarray:
+        return self.gradient[self.span_of(parameter)].reshape(parameter.shape)
+
+    def span_of(self, parameter: th.Tensor) -> slice:
+        start = self._layout[[id(tensor) for tensor in self.tensors].index(id(parameter))][2]
+        return slice(start, start + parameter.numel())
+
+    def _native(self, vector: np.ndarray) -> Any:
+        return vector if self.on_cpu else th.as_tensor(vector, dtype=th.float32, device=self.device)
+
+    def _squared_norm(self, vector: Any) -> float:
+        return inner(vector, vector) if self.on_cpu else float(vector.double().square().sum())
+
+    def copy_of_gradient(self) -> np.ndarray:
+        return self.gradient.copy() if self.on_cpu else self.gradient.cpu().numpy()
+
+    def set_gradient(self, gradient: np.ndarray) -> None:
+        self.gradient[:] = self._native(gradient)
+
+    def squared_gradient_norm(self) -> float:
+        return self._squared_norm(self.gradient)
+
+    def move(self, step: np.ndarray) -> None:
+        self.values += self._native(step)
+
+    def add_l2_gradient(self, weight: float) -> float:
+        """Add the gradient of weight·‖θ‖², and return ‖θ‖²."""
+        self.gradient += (2 * weight) * self.values
+        return self._squared_norm(self.values)

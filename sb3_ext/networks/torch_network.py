@@ -1,0 +1,81 @@
+"""The general path: any module, on any device, through autograd."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import BaseModel
+
+from sb3_ext.networks.modules import NoisyLinear
+from sb3_ext.networks.network import Network, Observations, Tape
+from sb3_ext.networks.parameters import ParameterVector
+
+
+def as_tensors(observations: Observations, device: th.device) -> Any:
+    if isinstance(observations, dict):
+        return {key: as_tensors(value, device) for key, value in observations.items()}
+    return th.as_tensor(observations, device=device)
+
+
+class TorchTape(Tape):
+    def __init__(self, outputs: th.Tensor, parameters: ParameterVector) -> None:
+        self._outputs, self.parameters = outputs, parameters
+        self.outputs = outputs.detach().cpu().numpy()
+
+    def _vector_jacobian(self, vector: th.Tensor, create_graph: bool = False) -> tuple[th.Tensor, ...]:
+        return th.autograd.grad(
+            self._outputs,
+            self.parameters.tensors,
+            vector,
+            retain_graph=True,
+            create_graph=create_graph,
+            materialize_grads=True,
+        )
+
+    def backward(self, output_gradient: np.ndarray) -> None:
+        vector = th.as_tensor(output_gradient, dtype=th.float32, device=self._outputs.device)
+        gradients = self._vector_jacobian(vector.reshape(self._outputs.shape))
+        for view, gradient in zip(self.parameters.gradient_views, gradients, strict=True):
+            view.copy_(gradient)
+
+    @cached_property
+    def _transposed(self) -> tuple[th.Tensor, tuple[th.Tensor, ...]]:
+        # Jᵀu is linear in u, so differentiating it in u multiplies by J, for any module that autograd handles twice.
+        probe = th.zeros_like(self._outputs, requires_grad=True)
+        return probe, self._vector_jacobian(probe, create_graph=True)
+
+    def push_forward(self, direction: np.ndarray) -> np.ndarray:
+        probe, gradients = self._transposed
+        parts = self.parameters.split(th.tensor(direction, dtype=th.float32, device=probe.device))
+        return th.autograd.grad(gradients, probe, parts, retain_graph=True)[0].cpu().numpy()
+
+
+class TorchNetwork(Network):
+    """:param train_mode: whether `record` runs the module in training mode. Plain calls never do."""
+
+    def __init__(
+        self, module: BaseModel, forward: Callable[[Any], th.Tensor], parameters: ParameterVector, train_mode: bool
+    ) -> None:
+        self._module, self._forward, self.parameters, self._train_mode = module, forward, parameters, train_mode
+        self._device = module.device
+        self._noisy_layers = [layer for layer in module.modules() if isinstance(layer, NoisyLinear)]
+
+    def _run(self, observations: Observations, noisy: bool, train_mode: bool) -> th.Tensor:
+        if self._module.training != train_mode:
+            self._module.set_training_mode(train_mode)
+        try:
+            for layer in self._noisy_layers if noisy else ():
+                layer.noise = layer.draw_noise()
+            return self._forward(as_tensors(observations, self._device))
+        finally:
+            for layer in self._noisy_layers:
+                layer.noise = None
+
+    def __call__(self, observations: Observations, noisy: bool = False) -> np.ndarray:
+        with th.no_grad():
+            return self._run(observations, noisy, train_mode=False).cpu().numpy()
+
+    def record(self, observations: Observations, noisy: bool = False) -> Tape:
+        return TorchTape(self._run(observations, noisy, self._train_mode), self.parameters)

@@ -1,0 +1,43 @@
+"""Greedy and ε-greedy choice from `[N, A]` action values. `masks` is `[N, A]`, true where legal, or None."""
+
+import numpy as np
+
+from sb3_ext.ops.jit import compiled
+
+
+@compiled
+def greedy(q_values: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+    """The first best legal action of each row."""
+    actions = np.full(len(q_values), -1)
+    for row in range(len(q_values)):
+        for action in range(q_values.shape[1]):
+            legal = masks is None or masks[row, action]
+            if legal and (actions[row] < 0 or q_values[row, action] > q_values[row, actions[row]]):
+                actions[row] = action
+    return actions
+
+
+@compiled
+def epsilon_greedy_probabilities(q_values: np.ndarray, masks: np.ndarray | None, epsilon: float) -> np.ndarray:
+    """ε spread evenly over the legal actions, and the rest on the greedy one."""
+    probabilities = np.ones(q_values.shape) if masks is None else masks.astype(np.float64)
+    for row, action in enumerate(greedy(q_values, masks)):
+        share = epsilon / probabilities[row].sum()
+        for other in range(q_values.shape[1]):
+            probabilities[row, other] *= share
+        probabilities[row, action] += 1 - epsilon
+    return probabilities
+
+
+@compiled
+def draw(probabilities: np.ndarray, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One action a row, by one number in [0, 1) a row, and the probability that each had."""
+    actions = np.zeros(len(uniforms), np.int64)
+    chances = np.zeros(len(uniforms))
+    for row in range(len(uniforms)):
+        left = uniforms[row]
+        for action in range(probabilities.shape[1]):
+            if probabilities[row, action] > 0 and left >= 0:
+                actions[row], chances[row] = action, probabilities[row, action]
+                left -= probabilities[row, action]
+    return actions, chances

@@ -1,0 +1,92 @@
+"""Returns, advantages and multi-step targets.
+
+Two layouts occur. A *rollout* is `[N]` steps, one stretch of an episode after another, where `ends` marks the last step
+of each stretch. A batch of *windows* is `[B, n]`, where row `b` holds `lengths[b]` real steps and then padding.
+"""
+
+import numpy as np
+
+from sb3_ext.ops.jit import compiled
+
+TRACES = ("retrace", "tree_backup", "importance", "q_lambda")
+
+
+@compiled
+def discounted_sums(terms: np.ndarray, ends: np.ndarray, discount: float) -> np.ndarray:
+    """Σ_{k≥t} discount^(k−t) terms_k, up to the end of the stretch. Of rewards, this is the return G_t."""
+    sums = np.empty(len(terms))
+    following = 0.0
+    for step in range(len(terms) - 1, -1, -1):
+        following = terms[step] + (0.0 if ends[step] else discount * following)
+        sums[step] = following
+    return sums
+
+
+def generalized_advantages(
+    rewards: np.ndarray, values: np.ndarray, final_values: np.ndarray, ends: np.ndarray, gamma: float, gae_lambda: float
+) -> np.ndarray:
+    """Σ_k (γλ)^k δ_{t+k} over a rollout (Schulman et al. 2016).
+
+    :param final_values: `[N]`; where `ends` is set, the value of the state reached (0 after termination).
+    """
+    next_values = np.where(ends, final_values, np.roll(values, -1))
+    return discounted_sums(rewards + gamma * next_values - values, ends, gamma * gae_lambda)
+
+
+@compiled
+def n_step_returns(
+    rewards: np.ndarray, lengths: np.ndarray, terminated: np.ndarray, gamma: float, n_steps: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each window, Σ_{k<m} γ^k r_k and the discount γ^m of its bootstrap, with m = min(n_steps, length).
+
+    The discount is 0 if step m ended the episode.
+    """
+    returns = np.zeros(len(lengths))
+    discounts = np.ones(len(lengths))
+    for row in range(len(lengths)):
+        for step in range(min(n_steps, lengths[row])):
+            returns[row] += discounts[row] * rewards[row, step]
+            discounts[row] *= gamma
+        if terminated[row] and lengths[row] <= n_steps:
+            discounts[row] = 0.0
+    return returns, discounts
+
+
+def trace_coefficients(trace: str, target: np.ndarray, behavior: np.ndarray, trace_lambda: float) -> np.ndarray:
+    """The coefficient c of each step, from the probabilities π and μ of its action (Munos et al. 2016, table 1)."""
+    match trace:
+        case "retrace":
+            return trace_lambda * np.minimum(1.0, target / behavior)
+        case "tree_backup":
+            return trace_lambda * target
+        case "importance":
+            return target / behavior
+        case "q_lambda":
+            return np.full_like(target, trace_lambda)
+    raise ValueError(f"trace must be one of {TRACES}, not {trace!r}")
+
+
+@compiled
+def retrace_targets(
+    rewards: np.ndarray,
+    next_values: np.ndarray,
+    next_q_values: np.ndarray,
+    next_traces: np.ndarray,
+    lengths: np.ndarray,
+    terminated: np.ndarray,
+    gamma: float,
+) -> np.ndarray:
+    """Y_t = r_t + γ[E_π Q(s_{t+1},·) + c_{t+1}(Y_{t+1} − Q(s_{t+1},a_{t+1}))] for each step of each window.
+
+    :param next_values: `[B, n]`, E_π Q(s_{t+1},·).
+    :param next_q_values: `[B, n − 1]`, Q(s_{t+1},a_{t+1}).
+    :param next_traces: `[B, n − 1]`, c_{t+1}.
+    """
+    targets = np.zeros(rewards.shape)
+    for row in range(len(lengths)):
+        last = lengths[row] - 1
+        targets[row, last] = rewards[row, last] + (0.0 if terminated[row] else gamma * next_values[row, last])
+        for step in range(last - 1, -1, -1):
+            correction = next_traces[row, step] * (targets[row, step + 1] - next_q_values[row, step])
+            targets[row, step] = rewards[row, step] + gamma * (next_values[row, step] + correction)
+    return targets

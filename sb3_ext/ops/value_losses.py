@@ -1,0 +1,37 @@
+"""Losses of the DQN family. Each gives one loss a sample, and its gradient in the predictions."""
+
+import numpy as np
+
+from sb3_ext.ops.distributions import log_softmax
+from sb3_ext.ops.jit import compiled
+
+
+@compiled
+def huber_loss(errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of prediction − target: quadratic within ±1 and linear beyond, as in SB3's DQN."""
+    slopes = np.minimum(np.maximum(errors, -1.0), 1.0)
+    return slopes * (errors - 0.5 * slopes), slopes
+
+
+def cross_entropy(logits: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """−Σ_k target_k log softmax(logits)_k, for `[B, K]` logits and target distributions."""
+    log_probs = log_softmax(logits)
+    return -np.einsum("bk,bk->b", targets, log_probs), np.exp(log_probs) - targets
+
+
+@compiled
+def margin_loss(
+    q_values: np.ndarray, expert_actions: np.ndarray, masks: np.ndarray | None, margin: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """max_a[Q(s,a) + margin·1(a≠a_E)] − Q(s,a_E), over the legal actions (Hester et al. 2018)."""
+    losses = np.zeros(len(q_values))
+    gradient = np.zeros(q_values.shape)
+    for row, expert in enumerate(expert_actions):
+        rival = expert
+        for action in range(q_values.shape[1]):
+            excess = q_values[row, action] + margin - q_values[row, expert]
+            if action != expert and excess > losses[row] and (masks is None or masks[row, action]):
+                losses[row], rival = excess, action
+        gradient[row, rival] += 1
+        gradient[row, expert] -= 1
+    return losses, gradient

@@ -1,0 +1,1 @@
+"""Policy-gradient agents, one file an algorithm."""

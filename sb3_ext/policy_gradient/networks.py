@@ -1,0 +1,95 @@
+"""The actor and the critic of SB3's `ActorCriticPolicy`, as networks."""
+
+from functools import partial
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common import distributions as sb3
+from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.torch_layers import MlpExtractor
+from torch import nn
+
+from sb3_ext.networks.derive import derive
+from sb3_ext.networks.network import Network
+from sb3_ext.networks.parameters import ParameterVector
+from sb3_ext.networks.torch_network import TorchNetwork
+from sb3_ext.ops.distributions import Bernoulli, Categorical, Distribution, Gaussian, MultiCategorical
+
+POLICIES = {
+    "MlpPolicy": ActorCriticPolicy,
+    "CnnPolicy": ActorCriticCnnPolicy,
+    "MultiInputPolicy": MultiInputActorCriticPolicy,
+}
+
+
+def action_distribution(policy: ActorCriticPolicy) -> Distribution:
+    kind = type(policy.action_dist)
+    if kind is sb3.CategoricalDistribution:
+        return Categorical()
+    if kind is sb3.DiagGaussianDistribution:
+        return Gaussian()
+    if kind is sb3.BernoulliDistribution:
+        return Bernoulli()
+    if kind is sb3.MultiCategoricalDistribution:
+        assert isinstance(policy.action_space, spaces.MultiDiscrete)
+        return MultiCategorical(policy.action_space.nvec.tolist())
+    raise ValueError(f"The policy must use SB3's standard distribution for its action space, not {kind.__name__}")
+
+
+def _distribution_outputs(policy: ActorCriticPolicy, observations: Any) -> th.Tensor:
+    distribution: Any = policy.get_distribution(observations).distribution
+    if isinstance(distribution, list):
+        return th.cat([choice.logits for choice in distribution], dim=1)
+    if isinstance(distribution, th.distributions.Normal):
+        return th.cat([distribution.loc, distribution.scale.log()], dim=1)
+    return distribution.logits
+
+
+def _is_stock(policy: ActorCriticPolicy) -> bool:
+    return type(policy) in POLICIES.values() and type(policy.mlp_extractor) is MlpExtractor
+
+
+def _actor_parameters(policy: ActorCriticPolicy) -> list[nn.Parameter]:
+    """The trainable weights that the action distribution depends on, found from the graph and not from names."""
+    trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+    space = policy.observation_space
+    example: Any = (
+        {key: th.zeros(1, *part.shape or (), device=policy.device) for key, part in space.items()}
+        if isinstance(space, spaces.Dict)
+        else th.zeros(1, *space.shape or (), device=policy.device)
+    )
+    policy.set_training_mode(False)
+    with th.enable_grad():
+        outputs = _distribution_outputs(policy, example)
+    nodes, seen, used = [outputs.grad_fn], set(), set()
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            used.add(id(getattr(node, "variable", None)))
+            nodes += [parent for parent, _ in node.next_functions]
+    # The graph is kept by SB3's distribution object, where it would stop the policy from being copied.
+    vars(policy.action_dist).pop("distribution", None)
+    return [parameter for parameter in trainable if id(parameter) in used]
+
+
+def actor_network(policy: ActorCriticPolicy) -> tuple[Network, list[nn.Module]]:
+    """Maps observations to the outputs that `action_distribution` reads. Also returns the modules that it uses."""
+    parameters = ParameterVector(_actor_parameters(policy))
+    if _is_stock(policy):
+        extractor, stack = policy.pi_features_extractor, [policy.mlp_extractor.policy_net, policy.action_net]
+        if fast := derive(policy, extractor, stack, parameters, getattr(policy, "log_std", None)):
+            return fast, [extractor, *stack]
+    return TorchNetwork(policy, partial(_distribution_outputs, policy), parameters, train_mode=False), [policy]
+
+
+def critic_network(policy: ActorCriticPolicy) -> tuple[Network, list[nn.Module]]:
+    """Maps observations to `[N, 1]` values. Its parameters leave out shared ones, so it never moves the actor."""
+    shared = set(map(id, _actor_parameters(policy)))
+    parameters = ParameterVector(p for p in policy.parameters() if p.requires_grad and id(p) not in shared)
+    if _is_stock(policy):
+        extractor, stack = policy.vf_features_extractor, [policy.mlp_extractor.value_net, policy.value_net]
+        if fast := derive(policy, extractor, stack, parameters):
+            return fast, [extractor, *stack]
+    return TorchNetwork(policy, policy.predict_values, parameters, train_mode=False), [policy]

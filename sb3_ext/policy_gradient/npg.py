@@ -1,0 +1,151 @@
+"""Natural policy gradient (Kakade 2001)."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from scipy.linalg.blas import dsyrk
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.utils import FloatSchedule
+
+from sb3_ext.common.checks import check_choice, check_count, check_number, check_schedule
+from sb3_ext.common.observations import select
+from sb3_ext.networks.network import Observations
+from sb3_ext.ops.natural_gradient import conjugate_gradient, exact_solve, kl_normalized_step
+from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
+from sb3_ext.policy_gradient.rollout import Rollout
+
+#: The Fisher matrix of this many parameters takes 0.8 GB.
+MAX_EXACT_PARAMETERS = 10_000
+
+
+class NPG(PolicyGradientAlgorithm):
+    """Solves (F + damping·I) x = g, then steps θ += sqrt(2·target_kl / xᵀFx)·x. There is no line search.
+
+    :param learning_rate: the critic's. The actor's step is set by `target_kl`.
+    :param n_steps: steps from each env for an update.
+    :param batch_size: size of the critic's minibatches.
+    :param target_kl: mean KL between the policies before and after a step; a number or a schedule.
+    :param solver: `"cg"` for conjugate gradient, or `"exact"` to build F (at most 10,000 actor parameters).
+    :param cg_max_steps: iterations of conjugate gradient.
+    :param cg_damping: added to the diagonal of F, by both solvers.
+    :param n_critic_updates: passes of the critic over each rollout.
+    :param normalize_advantage: give the advantages of a rollout mean 0 and deviation 1.
+
+    The other arguments are SB3's.
+    """
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str | None,
+        learning_rate: float | Schedule = 1e-3,
+        n_steps: int = 2048,
+        batch_size: int = 128,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        target_kl: float | Schedule = 0.01,
+        solver: str = "cg",
+        cg_max_steps: int = 15,
+        cg_damping: float = 0.1,
+        n_critic_updates: int = 10,
+        normalize_advantage: bool = True,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        self.batch_size = batch_size
+        self.target_kl = target_kl
+        self.solver = solver
+        self.cg_max_steps = cg_max_steps
+        self.cg_damping = cg_damping
+        self.n_critic_updates = n_critic_updates
+        self.normalize_advantage = normalize_advantage
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+        )
+
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        check_count("batch_size", self.batch_size)
+        check_schedule("target_kl", self.target_kl, above=True)
+        check_choice("solver", self.solver, ("cg", "exact"))
+        check_count("cg_max_steps", self.cg_max_steps)
+        check_number("cg_damping", self.cg_damping, 0)
+        check_count("n_critic_updates", self.n_critic_updates, 0)
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        if self.solver == "exact" and (size := self._actor.parameters.size) > MAX_EXACT_PARAMETERS:
+            raise ValueError(
+                f"solver='exact' takes at most {MAX_EXACT_PARAMETERS:,} actor parameters, and this policy has "
+                f"{size:,}. Use solver='cg' or a smaller net_arch."
+            )
+
+    def _update(self, rollout: Rollout) -> None:
+        advantages, value_targets = self._advantages(rollout, self.gae_lambda)
+        if self.normalize_advantage and len(rollout) > 1:
+            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+        actor, distribution = self._actor, self._distribution
+        tape = actor.record(rollout.observations)
+        old = tape.outputs
+        gradient = tape.pull_back(distribution.score(old, rollout.actions) * advantages[:, None]) / len(rollout)
+        if not np.isfinite(gradient).all():
+            raise ValueError(
+                "Training diverged: the gradient is NaN or infinite. The weights are as before this update."
+            )
+        output_fisher = distribution.fisher(old)
+
+        def fisher(vector: np.ndarray) -> np.ndarray:
+            return tape.pull_back(output_fisher(tape.push_forward(vector))) / len(rollout)
+
+        if self.solver == "cg":
+            direction = conjugate_gradient(fisher, gradient, self.cg_damping, self.cg_max_steps)
+        else:
+            direction = exact_solve(self._fisher_matrix(rollout.observations, old), gradient, self.cg_damping)
+        target_kl = FloatSchedule(self.target_kl)(self._current_progress_remaining)
+        actor.parameters.move(kl_normalized_step(fisher, direction, target_kl))
+
+        new = actor(rollout.observations)
+        ratios = np.exp(distribution.log_prob(new, rollout.actions) - distribution.log_prob(old, rollout.actions))
+        self.logger.record("train/kl_divergence", float(distribution.kl(old, new).mean()))
+        self.logger.record("train/policy_objective", float(np.mean(ratios * advantages)))
+        self.logger.record("train/entropy_loss", -float(distribution.entropy(old).mean()))
+        self._fit_critic(rollout.observations, value_targets, self.n_critic_updates, self.batch_size)
+
+    def _fisher_matrix(self, observations: Observations, outputs: np.ndarray) -> np.ndarray:
+        """F = mean over states of JᵀMJ, with M the Fisher matrix in the outputs. Only the upper triangle is filled."""
+        actor, (n_states, n_outputs) = self._actor, outputs.shape
+        output_fisher = self._distribution.fisher(outputs.astype(np.float64))
+        matrix = np.zeros((actor.parameters.size,) * 2, order="F")
+        rows = []
+        columns = np.stack([output_fisher(np.broadcast_to(unit, outputs.shape)) for unit in np.eye(n_outputs)], axis=1)
+        for state, (variances, axes) in enumerate(zip(*np.linalg.eigh(columns), strict=True)):
+            tape = actor.record(select(observations, slice(state, state + 1)))
+            rows += [
+                tape.pull_back(axis * np.sqrt(variance))
+                for variance, axis in zip(variances, axes.T, strict=True)
+                if variance > 1e-12
+            ]
+            if rows and (len(rows) >= 1024 or state == n_states - 1):
+                matrix = dsyrk(1 / n_states, np.array(rows, np.float64).T, 1.0, matrix, overwrite_c=True)
+                rows = []
+        return matrix

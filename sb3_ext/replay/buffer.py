@@ -1,0 +1,194 @@
+"""The replay buffer of every off-policy agent."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.preprocessing import get_obs_shape
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ext.common.checks import check_memory
+from sb3_ext.common.observations import apply
+from sb3_ext.networks.network import Observations
+from sb3_ext.networks.torch_network import as_tensors
+from sb3_ext.replay.storage import STEP, Storage, record_type
+from sb3_ext.replay.sum_tree import SumTree
+
+
+class Windows(NamedTuple):
+    """B runs of up to n consecutive steps of one episode. Padding repeats the last step, with reward 0.
+
+    A window stops at the end of an episode, at a reset, and at the newest step.
+    """
+
+    slots: np.ndarray  #: [B, n], where each step and its observation lie
+    successors: np.ndarray  #: [B, n], where the observation after each step lies
+    actions: np.ndarray  #: [B, n]
+    rewards: np.ndarray  #: [B, n]
+    probabilities: np.ndarray  #: [B, n], μ(a|s) when the action was taken
+    lengths: np.ndarray  #: [B]
+    terminated: np.ndarray  #: [B], whether the last step ended the episode (a time limit does not)
+
+
+class WindowBuffer(ReplayBuffer):
+    """A ring of `buffer_size` transitions with Discrete actions, plus permanent ones, sampled as windows.
+
+    It holds raw observations and rewards; a `VecNormalize` is applied on sampling. Each observation is stored once and
+    time limits are always handled, so `optimize_memory_usage` has nothing left to switch.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+    ) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.obs_shape, self.action_dim = get_obs_shape(observation_space), 1  # type: ignore[assignment]
+        self.device, self.n_envs = get_device(device), n_envs
+        self.buffer_size = max(buffer_size // n_envs, 1)
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
+        n_bytes = buffer_size * (record_type(observation_space).itemsize + STEP.itemsize)
+        check_memory(f"A replay buffer of {buffer_size:,} transitions", n_bytes, "Lower buffer_size.")
+        self.priority_alpha: float | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget everything, permanent transitions too."""
+        self.storage = Storage(self.buffer_size * self.n_envs, self.observation_space)
+        self._tree = None if self.priority_alpha is None else SumTree(self.storage.capacity)
+        self._top_mass = 1.0
+        #: [slots, 2, A]: the forbidden actions before and after each step. None until a mask is seen.
+        self._illegal: np.ndarray | None = None
+
+    # SB3's attributes, as [rows, n_envs, ...] views of the ring.
+    pos = property(lambda self: self.storage.cursor // self.n_envs)
+    full = property(lambda self: self.storage.n_filled == self.storage.capacity)
+    observations = property(lambda self: apply(self._by_row, self.storage.ring_observations()))
+    actions = property(lambda self: self._field("action")[..., None])
+    rewards = property(lambda self: self._field("reward"))
+    timeouts = property(lambda self: self._field("truncated"))
+    dones = property(lambda self: self._field("terminated") | self._field("truncated"))
+
+    def _by_row(self, array: np.ndarray) -> np.ndarray:
+        return array[: self.storage.capacity].reshape(self.buffer_size, self.n_envs, *array.shape[1:])
+
+    def _field(self, name: str) -> np.ndarray:
+        return self._by_row(self.storage.steps[name])
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+        probability: np.ndarray | float = 1.0,
+        masks: np.ndarray | None = None,
+        keep: np.ndarray | None = None,
+    ) -> None:
+        """One transition from each env.
+
+        :param probability: μ(action|obs).
+        :param masks: `[n_envs, 2, A]`, the legal actions in `obs` and in `next_obs`.
+        :param keep: false for an env whose transition is to be left out.
+        """
+        steps = np.zeros(len(infos), STEP)
+        steps["action"], steps["reward"], steps["probability"] = np.asarray(action).reshape(-1), reward, probability
+        if np.count_nonzero(done):
+            timed_out = [self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos]
+            steps["truncated"] = np.logical_and(done, timed_out)
+            steps["terminated"] = np.logical_xor(done, steps["truncated"])
+        slots = self.storage.add(steps, obs, next_obs, keep)
+        if keep is not None:
+            slots, masks = slots[keep], None if masks is None else masks[keep]
+        self._admit(slots, masks)
+
+    def add_permanent(
+        self, steps: np.ndarray, observations: Any, ends: np.ndarray, finals: Any, masks: np.ndarray | None
+    ) -> None:
+        """Episodes that are never overwritten; see `Storage.add_permanent`."""
+        slots = self.storage.add_permanent(steps, observations, ends, finals)
+        if self._illegal is not None:
+            self._illegal = np.pad(self._illegal, ((0, len(slots)), (0, 0), (0, 0)))
+        if self._tree is not None:
+            masses, self._tree = self._tree.masses, SumTree(len(self.storage.steps))
+            self._tree.assign(masses.nonzero()[0], masses[masses > 0])
+        self._admit(slots, masks)
+
+    def _admit(self, slots: np.ndarray, masks: np.ndarray | None) -> None:
+        if masks is not None and self._illegal is None:
+            self._illegal = np.zeros((len(self.storage.steps), *masks.shape[1:]), bool)
+        if self._illegal is not None:
+            self._illegal[slots] = False if masks is None else ~masks
+        if self._tree is not None:
+            self._tree.assign(slots, np.array([self._top_mass] * len(slots)))
+
+    def set_priority_alpha(self, alpha: float | None) -> None:
+        """Sample in proportion to priority^alpha from now on, or uniformly if None. Known priorities are kept."""
+        if alpha != self.priority_alpha:
+            slots = self.storage.used_slots()
+            masses, top_mass = np.ones(len(slots)), 1.0
+            if alpha is not None and self._tree is not None and self.priority_alpha:
+                power = alpha / self.priority_alpha
+                masses, top_mass = self._tree.masses[slots] ** power, self._top_mass**power
+            self.priority_alpha, self._top_mass = alpha, top_mass
+            self._tree = None if alpha is None else SumTree(len(self.storage.steps))
+            if self._tree is not None:
+                self._tree.assign(slots, masses)
+
+    def update_priorities(self, slots: np.ndarray, priorities: np.ndarray) -> None:
+        assert self._tree is not None and self.priority_alpha is not None
+        masses = priorities.astype(np.float64, copy=False) ** self.priority_alpha
+        self._tree.assign(slots, masses)
+        self._top_mass = max(self._top_mass, masses.item(masses.argmax()))
+
+    def draw(self, batch_size: int, beta: float = 1.0) -> tuple[np.ndarray, np.ndarray | None]:
+        """Random slots and, if prioritized, their weights (N·P)^−β over the largest in the batch."""
+        n_filled, n_permanent = self.storage.n_filled, self.storage.n_permanent
+        if n_filled + n_permanent == 0:
+            raise ValueError("The replay buffer is empty")
+        if self._tree is not None:
+            slots, masses = self._tree.draw(batch_size)
+            return slots, (masses[masses.argmin()] / masses) ** beta
+        slots = (np.random.random(batch_size) * (n_filled + n_permanent)).astype(np.int64)
+        if n_permanent:
+            slots[slots >= n_filled] += self.storage.capacity - n_filled
+        return slots, None
+
+    def windows(self, starts: np.ndarray, size: int, env: VecNormalize | None = None) -> Windows:
+        windows = Windows(*self.storage.follow(starts, size))
+        return windows if env is None else windows._replace(rewards=env.normalize_reward(windows.rewards))
+
+    def observations_at(self, places: np.ndarray, env: VecNormalize | None = None) -> Observations:
+        """The observations at `slots` or `successors` of windows, as one flat batch."""
+        observations = self.storage.observations_at(places.ravel())
+        return observations if env is None else env.normalize_obs(observations)
+
+    def masks_at(self, slots: np.ndarray, after: bool) -> np.ndarray | None:
+        """The legal actions before or after the steps in `slots`, as one flat batch; None if all are legal."""
+        return None if self._illegal is None else ~self._illegal[slots.ravel(), int(after)]
+
+    def is_permanent(self, slots: np.ndarray) -> np.ndarray:
+        return slots >= self.storage.capacity
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """Single transitions as tensors, as from SB3's buffers."""
+        windows = self.windows(self.draw(batch_size)[0], 1, env)
+        before, after = (
+            apply(lambda part: part.reshape(batch_size, *part.shape[1:] or (1,)), self.observations_at(places, env))
+            for places in (windows.slots, windows.successors)
+        )
+        fields = before, windows.actions, after, windows.terminated[:, None].astype(np.float32), windows.rewards
+        kind = DictReplayBufferSamples if isinstance(before, dict) else ReplayBufferSamples
+        return kind(*(as_tensors(field, self.device) for field in fields))

@@ -1,0 +1,1 @@
+"""The DQN family: one update loop, and one file for each algorithm built on it."""
