@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.common.checks import check_finite
 from sb3_ext.common.files import PathLike, atomic_writer
+from sb3_ext.common.stepping import step_envs
 from sb3_ext.networks.live import DerivedCache
 
 
@@ -26,16 +27,6 @@ class Agent(BaseAlgorithm):
     @abstractmethod
     def _check_arguments(self) -> None:
         """Refuse impossible settings, whether they came from the constructor or from `load`."""
-
-    @abstractmethod
-    def _act(self) -> tuple[np.ndarray, np.ndarray]:
-        """The actions for `_last_obs`: as the agent chose them, and as the env takes them."""
-
-    @abstractmethod
-    def _store_step(
-        self, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
-    ) -> None:
-        """Keep the step that began at `_last_obs`."""
 
     def _on_env_reset(self) -> None:
         """The envs were reset from outside, so whatever spans steps must break here."""
@@ -67,11 +58,38 @@ class Agent(BaseAlgorithm):
         # The last rollout overshoots the budget, which would turn a linear schedule negative.
         self._current_progress_remaining = max(0.0, 1.0 - num_timesteps / max(total_timesteps, 1))
 
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_derived"]
+
+    def save(
+        self,
+        path: PathLike | io.BufferedIOBase,
+        exclude: Iterable[str] | None = None,
+        include: Iterable[str] | None = None,
+    ) -> None:
+        """As in SB3, but a failure part-way leaves an earlier file at `path` whole."""
+        with atomic_writer(path, ".zip") as file:
+            super().save(file, exclude, include)
+
+
+class Collector(Agent):
+    """An agent that learns by stepping its envs."""
+
+    @abstractmethod
+    def _act(self) -> tuple[np.ndarray, np.ndarray]:
+        """The actions for `_last_obs`: as the agent chose them, and as the env takes them."""
+
+    @abstractmethod
+    def _store_step(
+        self, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
+    ) -> None:
+        """Keep the step that began at `_last_obs`."""
+
     def _collect_step(self, env: VecEnv, callback: BaseCallback) -> bool:
         """Step every env once. Returns False if a callback asks to stop; the step is stored even then."""
         actions, clipped_actions = self._act()
         self._step_pending = True
-        new_obs, rewards, dones, infos = env.step(clipped_actions)
+        new_obs, rewards, dones, infos = step_envs(env, clipped_actions)
         self.num_timesteps += env.num_envs
         check_finite("reward", rewards, self.num_timesteps)
         check_finite("observation", new_obs, self.num_timesteps)
@@ -86,16 +104,3 @@ class Agent(BaseAlgorithm):
         self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
         self._step_pending = False
         return bool(continue_training)
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_derived"]
-
-    def save(
-        self,
-        path: PathLike | io.BufferedIOBase,
-        exclude: Iterable[str] | None = None,
-        include: Iterable[str] | None = None,
-    ) -> None:
-        """As in SB3, but a failure part-way leaves an earlier file at `path` whole."""
-        with atomic_writer(path, ".zip") as file:
-            super().save(file, exclude, include)

@@ -58,8 +58,8 @@ def check_finite(name: str, values: Any, timestep: int) -> None:
 
 def check_zero_based(name: str, space: spaces.Space) -> None:
     """SB3's policies silently take every discrete space to be flat and to start at 0."""
-    if isinstance(space, spaces.Dict):
-        for key, part in space.items():
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
             check_zero_based(f"{name}[{key!r}]", part)
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and (
         np.any(space.start) or len(space.shape or ()) > 1

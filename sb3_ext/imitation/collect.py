@@ -35,7 +35,7 @@ class Recording:
             self.action_masks.append(mask)
 
 
-class _Player:
+class Player:
     """One way to call an SB3 model, a recurrent or maskable one, or a plain function of one observation."""
 
     def __init__(self, policy: Any, deterministic: bool) -> None:
@@ -63,7 +63,7 @@ def play(
 ) -> Iterator[Recording]:
     """The first `n_episodes` episodes to start, with raw observations and rewards even under `VecNormalize`."""
     envs = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
-    normalizer, player = unwrap_vec_normalize(envs), _Player(policy, deterministic)
+    normalizer, player = unwrap_vec_normalize(envs), Player(policy, deterministic)
     if seed is not None:
         envs.seed(seed)
 

@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -49,23 +49,25 @@ def check_size(n_bytes: int) -> None:
     check_memory("it", n_bytes, "Split it into smaller files.")
 
 
-def read_npz(path: Path) -> dict[str, np.ndarray]:
-    """The arrays of any `.npz`, with sizes checked before they are allocated. Pickled arrays are skipped, unread."""
+def read_npz(path: Path, unused: Collection[str] = ()) -> dict[str, np.ndarray]:
+    """The arrays of any `.npz`, with sizes checked before they are allocated. Those named `unused` are not read."""
     try:
         with zipfile.ZipFile(path) as archive:
             check_size(sum(member.file_size for member in archive.infolist()))
             arrays = {}
             for member in archive.infolist():
+                if (name := member.filename.removesuffix(".npy")) in unused:
+                    continue
                 with archive.open(member) as file:
                     old = np.lib.format.read_magic(file) == (1, 0)
                     read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
                     shape, _, dtype = read_header(file)
                     if dtype.hasobject:
-                        continue
+                        raise ValueError(f"{name} holds pickled objects, which are never loaded")
                     if math.prod(shape) * dtype.itemsize > member.file_size:
                         raise ValueError(f"{member.filename} is cut off: it is too short for its shape {shape}")
                     file.seek(0)
-                    arrays[member.filename.removesuffix(".npy")] = np.lib.format.read_array(file, allow_pickle=False)
+                    arrays[name] = np.lib.format.read_array(file, allow_pickle=False)
             return arrays
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, SyntaxError, TokenError) as error:
         raise ValueError(f"it is cut off, damaged or not an .npz file ({error})") from error

@@ -17,3 +17,8 @@ def vectorized(function: Function) -> Function:
     return cast(
         Function, numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})(function)
     )
+
+
+def inlined(function: Function) -> Function:
+    """For innermost loops, which allocate nothing. Counting references to their arrays would cost more than the work."""
+    return cast(Function, numba.njit(cache=True, error_model="numpy", _nrt=False, forceinline=True)(function))

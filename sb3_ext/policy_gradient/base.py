@@ -13,7 +13,7 @@ from stable_baselines3.common.utils import explained_variance
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
-from sb3_ext.common.agent import Agent
+from sb3_ext.common.agent import Collector
 from sb3_ext.common.checks import check_clipping, check_count, check_number, check_schedule, check_zero_based
 from sb3_ext.common.observations import as_batch, select
 from sb3_ext.networks.live import live
@@ -26,7 +26,7 @@ from sb3_ext.policy_gradient.networks import POLICIES, action_distribution, acto
 from sb3_ext.policy_gradient.rollout import Rollout, StepBuffer
 
 
-class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
+class PolicyGradientAlgorithm(Collector, OnPolicyAlgorithm):
     """Collects `n_steps` steps from each env, then hands them to `_update`."""
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = dict(POLICIES)

@@ -27,7 +27,7 @@ class EpisodicAlgorithm(PolicyGradientAlgorithm):
         check_count("max_episode_steps", self.max_episode_steps)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_playing_since", "_idle_since", "_episodes_to_start"]
+        return [*super()._excluded_save_params(), "_playing_since", "_idle_since"]
 
     def _fill_buffer(self, env: VecEnv, callback: BaseCallback) -> bool:
         buffer = self.rollout_buffer

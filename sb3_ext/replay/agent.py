@@ -12,7 +12,7 @@ from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.common.agent import Agent
+from sb3_ext.common.agent import Collector
 from sb3_ext.common.checks import check_count, check_number, check_schedule, check_zero_based
 from sb3_ext.common.files import PathLike, atomic_writer
 from sb3_ext.common.masks import MaskTracker
@@ -20,7 +20,7 @@ from sb3_ext.common.observations import apply
 from sb3_ext.replay.buffer import WindowBuffer
 
 
-class ReplayAgent(Agent, OffPolicyAlgorithm):
+class ReplayAgent(Collector, OffPolicyAlgorithm):
     """Stores each step with its behaviour probability, its action masks and its true successor."""
 
     action_space: spaces.Discrete

@@ -1,0 +1,84 @@
+"""Time sb3-ext beside its peers, and rewrite the table in docs/performance.md. Run it on an idle machine."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+
+import deep_cases
+import report
+import torch
+from threadpoolctl import threadpool_limits
+
+COMPARISONS = {comparison.title: comparison for comparison in deep_cases.COMPARISONS}
+REPEATS = 3
+
+
+def timed(side):
+    job = side()
+    start = time.perf_counter()
+    work = job()
+    return work, time.perf_counter() - start
+
+
+def measure(side):
+    """Units a second at the better thread count, and how much longer than that the first run took."""
+    work, first = timed(side)
+    rates = []
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        with threadpool_limits(threads):
+            rates.append(statistics.median(done / seconds for done, seconds in (timed(side) for _ in range(REPEATS))))
+    return {"rate": round(max(rates), 4), "startup": round(max(first - work / min(rates), 0), 2)}
+
+
+def measure_apart(title, name):
+    """In a process of its own, so that no side inherits another's thread pools or caches."""
+    result = subprocess.run(
+        [sys.executable, __file__, "--side", title, name], stdout=subprocess.PIPE, check=True, text=True
+    )
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def row(comparison, result):
+    def shown(name):
+        rate = result[name]["rate"]
+        return f"{1 / rate:.3g} s" if comparison.unit == "seconds" else f"{rate:,.0f}"
+
+    fastest = max(comparison.peers, key=lambda name: result[name]["rate"])
+    targets = comparison.target if isinstance(comparison.target, dict) else {fastest: comparison.target}
+    ratios = {name: result["ours"]["rate"] / result[name]["rate"] for name in targets}
+    return [
+        comparison.title,
+        shown("ours") + ("" if comparison.unit == "seconds" else f" {comparison.unit}/s"),
+        "; ".join(f"{name} {shown(name)}" for name in comparison.peers),
+        "; ".join(f"{ratio:,.1f}× {name}" for name, ratio in ratios.items()),
+        "; ".join(f"{want:,g}×" + ("" if ratios[name] >= want else " **missed**") for name, want in targets.items()),
+        f"{result['ours']['startup']:.1f} s; {result[fastest]['startup']:.1f} s",
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only the comparisons whose title holds one of these")
+    parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.side:
+        comparison = COMPARISONS[options.side[0]]
+        print(json.dumps(measure((comparison.peers | {"ours": comparison.ours})[options.side[1]])))
+        return
+    for title, comparison in COMPARISONS.items():
+        if not options.words or any(word in title for word in options.words):
+            result = {name: measure_apart(title, name) for name in ("ours", *comparison.peers)}
+            print(" | ".join(row(comparison, result)), flush=True)
+            results = report.merged_results("speed", {title: result}, COMPARISONS)
+            header = ["Work", "sb3-ext", "Peers", "Ratio", "Target", "Start-up: ours; fastest peer"]
+            report.write_table(
+                "performance.md", "speed", header, [row(COMPARISONS[key], results[key]) for key in results]
+            )
+
+
+if __name__ == "__main__":
+    main()

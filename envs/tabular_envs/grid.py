@@ -1,0 +1,185 @@
+"""A gridworld as data, and its compilation to a model."""
+
+import math
+from dataclasses import dataclass, field
+from enum import IntEnum
+from numbers import Real
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import breadth_first_order
+
+from tabular_envs.mdp import FiniteMDP
+
+Position = tuple[int, int]
+MAX_CELLS = 5_000_000
+#: (row, column) steps of the actions: up, right, down, left, and then clockwise from up-right.
+MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1), (-1, 1), (1, 1), (1, -1), (-1, -1))
+
+
+class Cell(IntEnum):
+    FLOOR = 0
+    WALL = 1
+    GOAL = 2
+    HOLE = 3
+    CLIFF = 4
+    WATER = 5
+
+
+def check_size(height: int, width: int) -> None:
+    if height * width > MAX_CELLS:
+        raise ValueError(f"A grid may have at most {MAX_CELLS:,} cells, and {height:,}×{width:,} is more")
+
+
+@dataclass(eq=False)
+class Grid:
+    """State row·width + column. Walls, goals and holes are states too, in which the episode is over and worth 0.
+
+    :param cells: `[height, width]` of `Cell`.
+    :param starts: the states in which episodes begin, equally often. A cliff leads to the first.
+    :param goal_reward: added to `step_reward` on entry, as is `hole_reward`.
+    :param cliff_reward: paid in place of `step_reward`.
+    :param bump_reward: added for a move into a wall or the edge.
+    :param slip: chance of moving sideways, split evenly between the two sides.
+    :param slip_back: chance of moving backwards.
+    :param wind: for each column, by how many cells it pushes upward whoever leaves it. Only for grids without walls.
+    :param stochastic_wind: in windy columns the push is one less, the same or one more, equally often.
+    :param teleports: from a cell, where every action leads and what it pays.
+    """
+
+    cells: np.ndarray
+    starts: np.ndarray
+    step_reward: float = -1.0
+    goal_reward: float = 0.0
+    hole_reward: float = 0.0
+    cliff_reward: float = -100.0
+    bump_reward: float = 0.0
+    slip: float = 0.0
+    slip_back: float = 0.0
+    king_moves: bool = False
+    wind: tuple[int, ...] | None = None
+    stochastic_wind: bool = False
+    teleports: dict[Position, tuple[Position, float]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_size(*self.shape)
+        for name in ("step_reward", "goal_reward", "hole_reward", "cliff_reward", "bump_reward", "slip", "slip_back"):
+            if not (isinstance(value := getattr(self, name), Real) and math.isfinite(value)):
+                raise ValueError(f"{name} must be a finite number, not {value!r}")
+        if min(self.slip, self.slip_back) < 0 or self.slip + self.slip_back > 1:
+            raise ValueError(f"slip must be in [0, {1 - self.slip_back:g}], not {self.slip}")
+        if self.wind is not None and (len(self.wind) != self.shape[1] or (self.cells == Cell.WALL).any()):
+            raise ValueError("wind needs one number a column, and a grid without walls")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.cells.shape[0], self.cells.shape[1]
+
+    @property
+    def n_actions(self) -> int:
+        return 8 if self.king_moves else 4
+
+    @property
+    def playable(self) -> np.ndarray:
+        """`[S]`: the states in which an agent can find itself acting."""
+        return np.isin(self.cells.ravel(), (Cell.FLOOR, Cell.WATER))
+
+    def state(self, position: Position) -> int:
+        return position[0] * self.shape[1] + position[1]
+
+    def position(self, state: int) -> Position:
+        return divmod(int(state), self.shape[1])
+
+    def _blocked(self, move: int) -> np.ndarray:
+        (height, width), (down, right) = self.shape, MOVES[move]
+        padded = np.pad(self.cells, 1, constant_values=Cell.WALL)
+        blocked = np.zeros(self.shape, bool)
+        # A diagonal move may not cut a corner.
+        for row, column in {(down, right), (down, 0), (0, right)}:
+            ahead = padded[1 + row : 1 + row + height, 1 + column : 1 + column + width]
+            blocked |= (ahead == Cell.WALL) | ((ahead == Cell.WATER) & (self.cells != Cell.WATER))
+        return blocked.ravel()
+
+    def _land(self, move: int, gust: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """From every state: the next state, the reward, and whether the episode ends."""
+        (height, width), (down, right), cells = self.shape, MOVES[move], self.cells.ravel()
+        states, blocked = np.arange(cells.size, dtype=np.int32), self._blocked(move)
+        if self.wind is None:
+            landing = np.where(blocked, states, states + (down * width + right))
+        else:
+            rows, columns = np.divmod(states, width)
+            push = np.array([strength and strength + gust for strength in self.wind], np.int32)[columns]
+            landing = np.clip(rows + down - push, 0, height - 1) * width + np.clip(columns + right, 0, width - 1)
+        entered = cells[landing]
+        on_entry = np.full(len(Cell), float(self.step_reward))
+        on_entry[[Cell.GOAL, Cell.HOLE]] += self.goal_reward, self.hole_reward
+        on_entry[Cell.CLIFF] = self.cliff_reward
+        rewards, ends = on_entry[entered] + self.bump_reward * blocked, (entered == Cell.GOAL) | (entered == Cell.HOLE)
+        landing[entered == Cell.CLIFF] = self.starts[0]
+        for source, (target, reward) in self.teleports.items():
+            landing[self.state(source)], rewards[self.state(source)] = self.state(target), reward
+            ends[self.state(source)] = self.cells[target] in (Cell.GOAL, Cell.HOLE)
+        over = (cells == Cell.WALL) | (cells == Cell.GOAL) | (cells == Cell.HOLE)
+        landing[over], rewards[over], ends[over] = states[over], 0, True
+        return landing, rewards, ends
+
+    def compile(self, mask_walls: bool = False) -> FiniteMDP:
+        """:param mask_walls: mask the moves into a wall or the edge, wherever that leaves a move."""
+        n_states, n_actions = self.cells.size, self.n_actions
+        turns = {0: 1 - self.slip - self.slip_back, 1: self.slip / 2, 3: self.slip / 2, 2: self.slip_back}
+        turns = {turn: chance for turn, chance in turns.items() if chance > 0}
+        gusts = (-1, 0, 1) if self.stochastic_wind else (0,)
+        # Each (move, gust) is worked out once; an action's outcomes are a choice among those columns.
+        landings = zip(*(self._land(move, gust) for move in range(n_actions) for gust in gusts), strict=True)
+        choice = [
+            (action // 4 * 4 + (action + turn) % 4) * len(gusts) + gust
+            for action in range(n_actions)
+            for turn in turns
+            for gust in range(len(gusts))
+        ]
+        next_states, rewards, ends = (np.stack(columns, axis=1).take(choice, axis=1).ravel() for columns in landings)
+        chances = np.repeat(list(turns.values()), len(gusts)) / len(gusts)
+        offsets = np.arange(0, len(ends) + 1, len(chances))
+        start = np.bincount(self.starts, minlength=n_states) / len(self.starts)
+        masks = None
+        if mask_walls:
+            masks = ~np.stack([self._blocked(move) for move in range(n_actions)], axis=1)
+            masks[~masks.any(1)] = True
+        return FiniteMDP(
+            n_states,
+            n_actions,
+            offsets,
+            np.tile(chances, n_states * n_actions),
+            next_states,
+            rewards,
+            ends,
+            start,
+            masks,
+        )
+
+    def check_reachable(self) -> None:
+        """Every goal must be reachable from a start, and a goal from every start."""
+        goals = np.flatnonzero(self.cells == Cell.GOAL)
+        if not len(goals):
+            return
+        n_states = self.cells.size
+        edges = np.stack([self._land(move, 0)[0] for move in range(self.n_actions)], axis=1).ravel()
+        offsets = np.arange(0, len(edges) + 1, self.n_actions)
+        graph = sparse.csr_array((np.ones(len(edges)), edges, offsets), (n_states, n_states))
+        if not (reached := _reachable(graph, self.starts)[goals]).all():
+            row, column = self.position(goals[reached.argmin()])
+            raise ValueError(f"The goal at row {row}, column {column} cannot be reached from a start")
+        if len(self.starts) > 1 and not (reached := _reachable(graph.T.tocsr(), goals)[self.starts]).all():
+            row, column = self.position(self.starts[reached.argmin()])
+            raise ValueError(f"No goal can be reached from the start at row {row}, column {column}")
+
+
+def _reachable(graph: sparse.csr_array, sources: np.ndarray) -> np.ndarray:
+    root = graph.shape[0]
+    edges, offsets = np.r_[graph.indices, sources], np.r_[graph.indptr, graph.nnz + len(sources)]
+    rooted = sparse.csr_array(
+        (np.ones(len(edges)), edges.astype(np.int32), offsets.astype(np.int32)), (root + 1, root + 1)
+    )
+    reached = np.zeros(root + 1, bool)
+    reached[breadth_first_order(rooted, root, return_predecessors=False)] = True
+    return reached

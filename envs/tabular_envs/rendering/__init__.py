@@ -1,0 +1,1 @@
+"""Pictures and text of a grid. Only `picture`, `canvas`, `layers` and `window` import pygame."""

@@ -1,0 +1,114 @@
+"""Looking at any SB3 agent without disturbing its training env."""
+
+from copy import deepcopy
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecFrameStack
+
+from sb3_ext.common.observations import join
+from sb3_ext.gridworlds.vec_env import GridVecEnv
+from sb3_ext.policy_gradient.reinforce import REINFORCE
+from sb3_ext.tabular import policy_evaluation
+from sb3_ext.tabular.base import TabularAlgorithm
+from tabular_envs import GridEnv
+
+_CHUNK = 256
+
+
+class AgentView:
+    """`env` is a private copy of the bare env, and `observations` shows its observations as the agent gets them.
+
+    :param env: an env or id to use in place of the agent's own.
+    """
+
+    def __init__(self, model: BaseAlgorithm, env: gym.Env | str | None = None) -> None:
+        self.model = model
+        source: Any = gym.make(env) if isinstance(env, str) else env
+        envs = model.get_env()
+        if source is None:
+            if envs is None:
+                raise ValueError("This model has no env. Pass env=, or give it one with set_env().")
+            base = envs.unwrapped
+            source = base.envs[0] if isinstance(base, DummyVecEnv) else base.get_attr("unwrapped", 0)[0]
+            spec = base.get_attr("spec", 0)[0]
+            native_limit = base.vector.max_episode_steps if isinstance(base, GridVecEnv) else None
+        else:
+            spec, native_limit = source.spec, None
+        self.time_limit: int | None = native_limit or (spec and spec.max_episode_steps)
+        self._n_stacked = 1
+        while isinstance(envs, VecEnvWrapper):
+            self._n_stacked *= envs.stacked_obs.n_stack if isinstance(envs, VecFrameStack) else 1
+            envs = envs.venv
+        self._wrappers: list[gym.Wrapper] = []
+        while isinstance(source, gym.Wrapper):
+            self._wrappers.insert(0, source)
+            source = source.env
+        # A grid's model can be huge, and is never changed, so the copy shares it.
+        self.env: Any = deepcopy(source, {id(source.mdp): source.mdp} if isinstance(source, GridEnv) else None)
+        self.env.render_mode = "rgb_array"
+
+    def observations(self, raw: Any) -> Any:
+        for wrapper in self._wrappers:
+            if isinstance(wrapper, gym.ObservationWrapper):
+                raw = list(map(wrapper.observation, raw))
+        batch, normalizer = join(raw), self.model.get_vec_normalize_env()
+        if self._n_stacked > 1 and isinstance(batch, np.ndarray):  # As if the agent had stood still.
+            batch = np.concatenate([batch] * self._n_stacked, axis=-1)
+        return batch if normalizer is None else normalizer.normalize_obs(batch)
+
+    def action(self, chosen: Any) -> Any:
+        for wrapper in reversed(self._wrappers):
+            chosen = wrapper.action(chosen) if isinstance(wrapper, gym.ActionWrapper) else chosen
+        return chosen
+
+    def _ask(self, observations: Any, masks: np.ndarray) -> dict[str, np.ndarray]:
+        model: Any = self.model
+        if hasattr(model, "q_values"):
+            answers = {"q_values": model.q_values(observations)}
+            acts_greedily = hasattr(model, "q_net") or (
+                isinstance(model, TabularAlgorithm) and not hasattr(model, "target_policy")
+            )
+            return answers if acts_greedily else answers | {"policy": model.action_probabilities(observations)}
+        policy = model.policy
+        policy.set_training_mode(False)
+        with th.no_grad():
+            tensors = policy.obs_to_tensor(observations)[0]
+            if hasattr(policy, "q_net"):
+                return {"q_values": policy.q_net(tensors).cpu().numpy()}
+            if hasattr(policy, "quantile_net"):
+                return {"q_values": policy.quantile_net(tensors).mean(1).cpu().numpy()}
+            maskable = "maskable" in type(policy).__module__
+            if maskable or (isinstance(policy, ActorCriticPolicy) and not hasattr(policy, "lstm_actor")):
+                distribution: Any = policy.get_distribution(*(tensors, masks) if maskable else (tensors,)).distribution
+                answers = {"policy": distribution.probs.cpu().numpy()}
+                if isinstance(model, REINFORCE) and model.baseline != "value":
+                    return answers  # Its critic is never trained.
+                return answers | {"values": policy.predict_values(tensors)[:, 0].cpu().numpy()}
+        return {"policy": np.eye(masks.shape[1])[model.predict(observations, deterministic=True)[0]]}
+
+    def learned(self) -> dict[str, np.ndarray]:
+        """`policy`, `values` and, if the agent has them, `q_values`, for every state of its grid."""
+        if not isinstance(self.env, GridEnv):
+            raise ValueError(f"Only a gridworld can show a policy, and this agent's env is {self.env}")
+        mdp = self.env.mdp
+        masks = np.ones((mdp.n_states, mdp.n_actions), bool) if mdp.action_masks is None else mdp.action_masks
+        chunks = np.array_split(np.arange(mdp.n_states), -(-mdp.n_states // _CHUNK))
+        tables: Any = join(
+            [self._ask(self.observations(self.env.observe(part)), masks[part]) for part in chunks], np.concatenate
+        )
+        if "q_values" in tables:
+            q_values = tables["q_values"] = np.where(masks, tables["q_values"], -np.inf)
+            best = q_values.max(1, keepdims=True)
+            ties = np.isclose(q_values, best, rtol=1e-7, atol=0)
+            tables.setdefault("policy", ties / ties.sum(1, keepdims=True))
+            tables["values"] = self.model.values if isinstance(self.model, TabularAlgorithm) else best[:, 0]
+        if "values" not in tables:
+            tables["values"] = policy_evaluation(
+                mdp, tables["policy"], min(getattr(self.model, "gamma", 0.99), 1 - 1e-9)
+            )
+        return tables
