@@ -8,9 +8,10 @@ import sys
 import time
 
 import deep_cases
-import report
 import torch
 from threadpoolctl import threadpool_limits
+
+import report
 
 COMPARISONS = {comparison.title: comparison for comparison in deep_cases.COMPARISONS}
 REPEATS = 3

@@ -13,7 +13,9 @@ QUICK_REPLAY = {"learning_starts": 8, "buffer_size": 200, "batch_size": 8, "targ
 QUICK = {
     "REINFORCE": {"n_episodes": 2},
     "NPG": {"n_steps": 16, "n_critic_updates": 1, "cg_max_steps": 3},
-    "Retrace": QUICK_REPLAY,
+    **dict.fromkeys(
+        ["Retrace", "Rainbow", "DoubleDQN", "DuelingDQN", "PrioritizedDQN", "C51", "NoisyDQN"], QUICK_REPLAY
+    ),
     "DQfD": QUICK_REPLAY | {"pretrain_steps": 3},
 }
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from helpers import QUICK, At, quick, record_logs, weights
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3 import DQN
 from stable_baselines3.common import callbacks
@@ -17,10 +16,11 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from toy_envs import IMAGE, MIXED, VECTOR, Clock, Noise
 
 import sb3_ext
+from helpers import QUICK, At, quick, record_logs, weights
 from sb3_ext.common.observations import join
+from toy_envs import IMAGE, MIXED, VECTOR, Clock, Noise
 
 EXPORTED = {name: getattr(sb3_ext, name) for name in sb3_ext.__all__}
 AGENTS = [

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import quick
 from numpy.testing import assert_allclose
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-from toy_envs import IMAGE, MIXED, VECTOR, Clock, Noise
 
+from helpers import quick
 from sb3_ext import Demonstrations
+from toy_envs import IMAGE, MIXED, VECTOR, Clock, Noise
 
 
 def episode(**changes):

@@ -2,13 +2,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from helpers import At, quick, record_logs, set_q_table, weights
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
-from toy_envs import Noise, branching_mdp
 
+from helpers import At, quick, record_logs, set_q_table, weights
 from sb3_ext import Demonstrations, DQfD
+from toy_envs import Noise, branching_mdp
 
 
 def balance(observation):

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from helpers import QUICK, force_autograd, quick, randomize, weights
 from numpy.testing import assert_allclose
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
-from toy_envs import IMAGE, MIXED, VECTOR, Noise
 
+from helpers import QUICK, force_autograd, quick, randomize, weights
 from sb3_ext.common.observations import join
 from sb3_ext.networks.numpy_network import NumpyNetwork
 from sb3_ext.networks.torch_network import TorchNetwork
+from toy_envs import IMAGE, MIXED, VECTOR, Noise
 
 
 def policy_for(space):

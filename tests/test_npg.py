@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from helpers import actor_gradient, quick, randomize, record_logs, rollout_of, weights
 from numpy.testing import assert_allclose
 from stable_baselines3.common.distributions import kl_divergence
-from toy_envs import VECTOR, Noise, Table, branching_mdp
 
+from helpers import actor_gradient, quick, randomize, record_logs, rollout_of, weights
 from sb3_ext import NPG
+from toy_envs import VECTOR, Noise, Table, branching_mdp
 
 ACTION_SPACES = [spaces.Discrete(3), VECTOR, spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]
 

@@ -3,13 +3,13 @@ import itertools
 import numpy as np
 import pytest
 import torch as th
-from helpers import actor_gradient, path_probability, randomize, record_logs, rollout_of, true_gradient, weights
 from numpy.testing import assert_allclose
 from stable_baselines3.common.vec_env import DummyVecEnv
-from toy_envs import VECTOR, Clock, Noise, branching_mdp
 
+from helpers import actor_gradient, path_probability, randomize, record_logs, rollout_of, true_gradient, weights
 from sb3_ext import REINFORCE
 from sb3_ext.policy_gradient.reinforce import BASELINES
+from toy_envs import VECTOR, Clock, Noise, branching_mdp
 
 ENV = branching_mdp()
 

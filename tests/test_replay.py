@@ -5,11 +5,11 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
-from toy_envs import IMAGE, MIXED, VECTOR
 
 from sb3_ext.common.observations import join
 from sb3_ext.replay.buffer import WindowBuffer
 from sb3_ext.replay.sum_tree import SumTree
+from toy_envs import IMAGE, MIXED, VECTOR
 
 NUMBER, ACTIONS = spaces.Box(0, np.inf, (1,), np.float64), spaces.Discrete(5)
 

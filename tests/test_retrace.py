@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from helpers import quick, record_logs, set_q_table
 from numpy.testing import assert_allclose
-from toy_envs import Noise, Table
 
+from helpers import quick, record_logs, set_q_table
 from sb3_ext import Retrace
 from sb3_ext.ops.returns import TRACES
 from sb3_ext.value_based.base import ValueBasedAlgorithm
+from toy_envs import Noise, Table
 
 LOOP = Table([[1, 0], [2, 0], [-1, 1]], [[0.0, -0.2], [0.1, -0.3], [1.0, -0.1]])
 COEFFICIENTS = {

@@ -8,7 +8,14 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecFrameStack
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    StackedObservations,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecNormalize,
+    VecTransposeImage,
+)
 
 from sb3_ext.common.observations import join
 from sb3_ext.gridworlds.vec_env import GridVecEnv
@@ -18,6 +25,13 @@ from sb3_ext.tabular.base import TabularAlgorithm
 from tabular_envs import GridEnv
 
 _CHUNK = 256
+
+
+def _empty_stack(wrapper: VecFrameStack, size: int) -> StackedObservations:
+    original = wrapper.stacked_obs
+    parts = getattr(original, "sub_stacked_observations", {"": original})
+    orders = {key: "first" if part.channels_first else "last" for key, part in parts.items()}
+    return StackedObservations(size, original.n_stack, wrapper.venv.observation_space, orders.get("", orders))  # type: ignore[arg-type]
 
 
 class AgentView:
@@ -40,9 +54,9 @@ class AgentView:
         else:
             spec, native_limit = source.spec, None
         self.time_limit: int | None = native_limit or (spec and spec.max_episode_steps)
-        self._n_stacked = 1
+        self._vec_wrappers: list[VecEnvWrapper] = []
         while isinstance(envs, VecEnvWrapper):
-            self._n_stacked *= envs.stacked_obs.n_stack if isinstance(envs, VecFrameStack) else 1
+            self._vec_wrappers.insert(0, envs)
             envs = envs.venv
         self._wrappers: list[gym.Wrapper] = []
         while isinstance(source, gym.Wrapper):
@@ -52,14 +66,24 @@ class AgentView:
         self.env: Any = deepcopy(source, {id(source.mdp): source.mdp} if isinstance(source, GridEnv) else None)
         self.env.render_mode = "rgb_array"
 
-    def observations(self, raw: Any) -> Any:
+    def observations(self, raw: Any, stacks: dict[int, Any] | None = None) -> Any:
+        """:param stacks: keeps stacked frames from step to step of one episode. Without it, the agent has stood still."""
         for wrapper in self._wrappers:
             if isinstance(wrapper, gym.ObservationWrapper):
                 raw = list(map(wrapper.observation, raw))
-        batch, normalizer = join(raw), self.model.get_vec_normalize_env()
-        if self._n_stacked > 1 and isinstance(batch, np.ndarray):  # As if the agent had stood still.
-            batch = np.concatenate([batch] * self._n_stacked, axis=-1)
-        return batch if normalizer is None else normalizer.normalize_obs(batch)
+        batch: Any = join(raw)
+        for index, outer in enumerate(self._vec_wrappers):
+            if isinstance(outer, VecNormalize):
+                batch = outer.normalize_obs(batch)
+            elif isinstance(outer, VecTransposeImage):
+                batch = outer.transpose_observations(batch)
+            elif isinstance(outer, VecFrameStack):
+                stack = _empty_stack(outer, len(raw))
+                for _ in range(stack.n_stack if stacks is None else 1):
+                    stack = stack if stacks is None else stacks.setdefault(index, stack)
+                    stacked = stack.update(batch, np.zeros(len(raw), bool), [{}] * len(raw))[0]
+                batch = stacked
+        return batch
 
     def action(self, chosen: Any) -> Any:
         for wrapper in reversed(self._wrappers):

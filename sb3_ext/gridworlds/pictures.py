@@ -69,12 +69,13 @@ def plot_policy(
 
 def _episode_frames(view: AgentView, seed: int | None, deterministic: bool, max_steps: int) -> Iterator[np.ndarray]:
     env, player = view.env, Player(view.model, deterministic)
+    stacks: dict[int, Any] = {}
     observation, info = env.reset(seed=seed)
     yield env.render()
     for step in range(min(max_steps, view.time_limit or max_steps)):
         mask = env.action_masks() if hasattr(env, "action_masks") else info.get("action_mask")
         action = player(
-            view.observations([observation]), np.array([step == 0]), None if mask is None else np.array([mask])
+            view.observations([observation], stacks), np.array([step == 0]), None if mask is None else np.array([mask])
         )[0]
         observation, _, terminated, truncated, info = env.step(view.action(action))
         yield env.render()
