@@ -2,10 +2,10 @@
 
 import matplotlib.pyplot as plt
 import numpy as np
-from options import parse_options
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
+from options import parse_options
 from sb3_ext import NPG, REINFORCE, Demonstrations, DQfD, Retrace
 
 options = parse_options(__doc__)

@@ -3,7 +3,12 @@
 from sb3_ext.gridworlds.pictures import LearningAnimation, plot_policy, record_gif
 from sb3_ext.gridworlds.vec_env import GridVecEnv
 from sb3_ext.imitation.demonstrations import Demonstrations
+from sb3_ext.policy_gradient.a3c import A3C
+from sb3_ext.policy_gradient.acer import ACER
+from sb3_ext.policy_gradient.actor_critic import ActorCritic
+from sb3_ext.policy_gradient.lagrangian import LagrangianPG
 from sb3_ext.policy_gradient.npg import NPG
+from sb3_ext.policy_gradient.off_policy_reinforce import OffPolicyREINFORCE
 from sb3_ext.policy_gradient.reinforce import REINFORCE
 from sb3_ext.tabular.control import SARSA, DoubleQLearning, ExpectedSARSA, MonteCarlo, QLearning
 from sb3_ext.tabular.planners import PolicyIteration, ValueIteration
@@ -14,10 +19,13 @@ from sb3_ext.value_based.rainbow import C51, DoubleDQN, DuelingDQN, NoisyDQN, Pr
 from sb3_ext.value_based.retrace import Retrace
 
 __all__ = [
+    "A3C",
+    "ACER",
     "C51",
     "NPG",
     "REINFORCE",
     "SARSA",
+    "ActorCritic",
     "DQfD",
     "Demonstrations",
     "DoubleDQN",
@@ -25,10 +33,12 @@ __all__ = [
     "DuelingDQN",
     "ExpectedSARSA",
     "GridVecEnv",
+    "LagrangianPG",
     "LearningAnimation",
     "MCPrediction",
     "MonteCarlo",
     "NoisyDQN",
+    "OffPolicyREINFORCE",
     "PolicyIteration",
     "PrioritizedDQN",
     "QLearning",

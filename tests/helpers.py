@@ -12,6 +12,11 @@ QUICK_REPLAY = {"learning_starts": 8, "buffer_size": 200, "batch_size": 8, "targ
 #: Settings that make each agent update within 40 steps.
 QUICK = {
     "REINFORCE": {"n_episodes": 2},
+    "OffPolicyREINFORCE": {"replay_episodes": 3},
+    "LagrangianPG": {"n_steps": 16, "n_epochs": 2, "batch_size": 8},
+    "ActorCritic": {"n_steps": 8},
+    "A3C": {"n_steps": 8, "n_workers": 1, "start_method": "fork"},
+    "ACER": {"n_steps": 4, "learning_starts": 8, "buffer_size": 200, "replay_ratio": 1},
     "NPG": {"n_steps": 16, "n_critic_updates": 1, "cg_max_steps": 3},
     **dict.fromkeys(
         ["Retrace", "Rainbow", "DoubleDQN", "DuelingDQN", "PrioritizedDQN", "C51", "NoisyDQN"], QUICK_REPLAY

@@ -9,11 +9,11 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
-from stable_baselines3 import DQN
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -30,6 +30,9 @@ AGENTS = [
 ]
 DIAGNOSTICS = {
     "REINFORCE": ["gradient_variance", "baseline"],
+    "OffPolicyREINFORCE": ["effective_sample_size"],
+    "LagrangianPG": ["kl_divergence", "multiplier"],
+    "ACER": ["q_loss", "mean_trace"],
     "NPG": ["kl_divergence", "value_loss", "explained_variance"],
     "Retrace": ["loss", "mean_trace"],
     "DQfD": ["loss", "one_step_loss", "n_step_loss", "margin_loss", "l2_loss", "demonstration_share"],
@@ -73,7 +76,7 @@ def test_observation_spaces(name, policy, space, tmp_path):
 
 @pytest.mark.parametrize("space", [spaces.Box(-0.1, 0.1, (2, 2)), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3)])
 def test_action_spaces(name, space):
-    if issubclass(EXPORTED[name], DQN):
+    if issubclass(EXPORTED[name], OffPolicyAlgorithm):
         with pytest.raises(AssertionError, match="only supports"):
             quick(name, Noise(VECTOR, space))
         return
@@ -107,6 +110,8 @@ def subprocess_env():
 
 
 def test_subprocesses_under_vec_normalize(name, subprocess_env):
+    if name == "A3C":
+        pytest.skip("its workers own their envs")
     assert trains(quick(name, subprocess_env))
 
 
@@ -205,6 +210,8 @@ def interrupt():
 
 @pytest.mark.parametrize("how", ["stop", "interrupt", "restart"])
 def test_resuming_stores_no_false_transition(name, how):
+    if name == "A3C":
+        pytest.skip("each learn starts new workers")
     model = quick(name, Clock(9))
     try:
         model.learn(100, At(12, interrupt) if how == "interrupt" else At(12))
@@ -236,7 +243,7 @@ def test_nan_from_the_env_is_named_before_weights_change(name, broken):
 def test_monitor_statistics_are_logged(name):
     model = quick(name, Clock(3))
     logs = record_logs(model)
-    model.learn(40)
+    model.learn(40, log_interval=1)
     assert set(logs.column("rollout/ep_rew_mean")) == {3}
 
 

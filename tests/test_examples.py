@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 ROOT = Path(__file__).parent.parent
-EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.name != "options.py")
+EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem not in ("options", "curves"))
 PAGES = [
     path
     for path in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))
@@ -19,7 +19,6 @@ PAGES = [
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_example(example, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(example.parent)
     monkeypatch.setattr(sys, "argv", [str(example), "--quick", "--output", str(tmp_path)])
     runpy.run_path(str(example), run_name="__main__")
     plt.close("all")

@@ -64,7 +64,7 @@ def test_subprocesses_step_as_this_process_does(mode):
 
 
 def test_the_plugin_imports_no_torch_sb3_or_pygame():
-    code = "import sys, gymnasium; e = gymnasium.make('tabular_envs:Grid/Cliff-v0'); e.reset(); e.step(0); print(*sys.modules)"
+    code = "import sys, gymnasium; gymnasium.make('tabular_envs:Grid/Cliff-v0').reset(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "stable_baselines3", "pygame"} & set(modules)
 

@@ -107,12 +107,13 @@ def test_updates_match_the_textbooks_loops(learner, accumulating):
         traces = np.zeros_like(table)
         for t, (state, action, reached) in enumerate(zip(states, actions, states[1:], strict=False)):
             place, row = state if learner is TDPrediction else (state, action), table[reached]
-            following = {
-                SARSA: lambda: row[actions[t + 1]],
-                QLearning: row.max,
-                ExpectedSARSA: lambda: (row.max() + row.mean()) / 2,
-            }
-            error = rewards[t] + (0 if t == 39 else 0.9 * following.get(learner, row.sum)()) - table[place]
+            if t == 39:
+                following = 0
+            elif learner is SARSA:
+                following = row[actions[t + 1]]
+            else:
+                following = (row.max() + row.mean()) / 2 if learner is ExpectedSARSA else row.max()
+            error = rewards[t] + 0.9 * following - table[place]
             traces *= 0 if learner is QLearning and table[place] < table[state].max() else 0.9 * decay
             traces[place] = 1 + accumulating * traces[place]
             traces *= target[state, action] / 0.5 if learner is TDPrediction else 1

@@ -81,7 +81,9 @@ def test_n_step_returns_shorten_and_terminate():
 
 
 def test_leave_one_out_ignores_the_episode_itself():
-    terms = baselines.mean_terms([np.array([1e30]), np.array([2.0, 4.0]), np.array([6.0])])
+    terms = baselines.mean_terms(
+        [np.array([1e30]), np.array([2.0, 4.0]), np.array([6.0])], list(map(np.ones, (1, 2, 1)))
+    )
     assert baselines.leave_one_out(terms, np.zeros(2))[0] == 4
     assert baselines.leave_one_out(terms[:, 2:], np.zeros(2))[0] == 0
     assert baselines.leave_one_out(terms[:, 2:], np.array([6.0, 2.0]))[0] == 3

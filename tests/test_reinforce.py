@@ -137,7 +137,7 @@ def test_a_time_limit_bootstraps_only_with_a_critic(baseline):
     )
     final_value = model.policy.predict_values(th.tensor([[1.0, 2.0]])).item() if baseline == "value" else 0
     seen, estimate = [], model._episode_gradients
-    model._episode_gradients = lambda rollout, returns: (seen.append(returns), estimate(rollout, returns))[1]
+    model._episode_gradients = lambda *arguments: (seen.append(arguments[1]), estimate(*arguments))[1]
     model.learn(1)
     assert_allclose(seen[0], [1.5 + 0.25 * final_value, 1 + 0.5 * final_value], atol=1e-6)
 

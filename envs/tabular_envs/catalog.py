@@ -147,16 +147,14 @@ def random(size: int | tuple[int, int] = 10, map_seed: int = 0, wall_density: fl
 
     :param size: the side, or (height, width).
     """
-    height, width = size if np.shape(size) == (2,) else (size, size)  # type: ignore[misc]
-    if (
-        not (isinstance(height, Integral) and isinstance(width, Integral))
-        or min(height, width) < 1
-        or height == width == 1
-    ):
+    shape: Any = size if np.shape(size) == (2,) else (size, size)
+    height, width = shape
+    if not all(isinstance(side, Integral) for side in shape) or min(height, width) < 1 or height == width == 1:
         raise ValueError(f"size must be an integer of at least 2, or (height, width), not {size!r}")
     if not 0 <= wall_density <= 1:
         raise ValueError(f"wall_density must be in [0, 1], not {wall_density!r}")
-    check_size(int(height), int(width))
+    height, width = int(height), int(width)
+    check_size(height, width)
     rng = np.random.default_rng(map_seed)
     is_open = rng.random((height, width)) >= wall_density
     downward = rng.permutation(np.arange(height + width - 2) < height - 1)

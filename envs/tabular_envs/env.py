@@ -35,10 +35,9 @@ class FiniteMDPEnv(gym.Env):
     def _view_model(self) -> None:
         # Indexing a memoryview is several times faster than indexing an array, and gives Python numbers.
         mdp = self._mdp
-        self._views = tuple(
-            map(memoryview, (mdp.offsets, mdp.probabilities, mdp.next_states, mdp.rewards, mdp.terminations))
-        )  # type: ignore[arg-type]
-        self._start_views = tuple(map(memoryview, start_table(mdp)))  # type: ignore[arg-type]
+        arrays: list[Any] = [mdp.offsets, mdp.probabilities, mdp.next_states, mdp.rewards, mdp.terminations]
+        self._views: Any = tuple(array.data for array in arrays)
+        self._start_views: Any = tuple(array.data for array in start_table(mdp))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_views", "_start_views")}
@@ -87,7 +86,8 @@ class FiniteMDPEnv(gym.Env):
             self._uniforms = []
         if options and "state" in options:
             return self._arrive(self.checked_state(options["state"]))
-        return self._arrive(draw_start(*self._start_views, (self._uniforms or self._draw_uniforms()).pop()))
+        starts, thresholds = self._start_views
+        return self._arrive(draw_start(starts, thresholds, (self._uniforms or self._draw_uniforms()).pop()))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         mdp, state = self._mdp, self.state
@@ -105,7 +105,7 @@ class FiniteMDPEnv(gym.Env):
         if mdp.reward_noise is not None:
             reward += mdp.reward_noise.item(row) * self.np_random.standard_normal()
         observation, info = self._arrive(next_states[outcome])
-        return observation, reward, terminations[outcome], False, info  # type: ignore[return-value]
+        return observation, reward, terminations[outcome], False, info
 
     def render_state(self, state: int | None) -> Any:
         """A frame in this env's `render_mode`, for any state."""

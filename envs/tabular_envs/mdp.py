@@ -53,8 +53,8 @@ class FiniteMDP:
         self.next_states = np.ascontiguousarray(self.next_states, np.int32)
         self._check_tables()
 
-    def _refuse(self, wrong_rows: np.ndarray, problem: str) -> None:
-        state, action = divmod(int(wrong_rows), self.n_actions)
+    def _refuse(self, row: Any, problem: str) -> None:
+        state, action = divmod(int(row), self.n_actions)
         raise ValueError(f"State {state}, action {action}: {problem}")
 
     def _check_outcomes(self) -> None:

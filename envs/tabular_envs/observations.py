@@ -13,7 +13,7 @@ class Coordinates:
     """(row, column)."""
 
     def __init__(self, grid: Grid) -> None:
-        self.space, self._width = spaces.MultiDiscrete(grid.shape), grid.shape[1]
+        self.space, self._width = spaces.MultiDiscrete(list(grid.shape)), grid.shape[1]
 
     def __call__(self, states: np.ndarray) -> np.ndarray:
         coordinates = np.empty((len(states), 2), np.int64)

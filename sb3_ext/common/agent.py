@@ -3,7 +3,8 @@
 import io
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from copy import deepcopy
+from typing import Any, Self
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -61,6 +62,11 @@ class Agent(BaseAlgorithm):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_derived"]
 
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
+        # torch's optimizers keep the tensors that they are given, which may be another model's live state.
+        given = deepcopy(load_path_or_dict) if isinstance(load_path_or_dict, dict) else load_path_or_dict
+        super().set_parameters(given, exact_match, device)
+
     def save(
         self,
         path: PathLike | io.BufferedIOBase,
@@ -75,6 +81,9 @@ class Agent(BaseAlgorithm):
 class Collector(Agent):
     """An agent that learns by stepping its envs."""
 
+    #: Updates between logs for on-policy agents, and episodes for the others.
+    LOG_INTERVAL = 1
+
     @abstractmethod
     def _act(self) -> tuple[np.ndarray, np.ndarray]:
         """The actions for `_last_obs`: as the agent chose them, and as the env takes them."""
@@ -84,6 +93,20 @@ class Collector(Agent):
         self, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
     ) -> None:
         """Keep the step that began at `_last_obs`."""
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = -1,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """As in SB3. By default, logs go under the class's name and as often as suits the algorithm."""
+        interval: Any = self.LOG_INTERVAL if log_interval == -1 else log_interval
+        name = tb_log_name or type(self).__name__
+        return super().learn(total_timesteps, callback, interval, name, reset_num_timesteps, progress_bar)  # type: ignore[safe-super]
 
     def _collect_step(self, env: VecEnv, callback: BaseCallback) -> bool:
         """Step every env once. Returns False if a callback asks to stop; the step is stored even then."""
@@ -101,6 +124,6 @@ class Collector(Agent):
 
         self._update_info_buffer(infos, dones)
         self._store_step(actions, new_obs, rewards, dones, infos)
-        self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
+        self._last_obs, self._last_episode_starts = new_obs, dones
         self._step_pending = False
         return bool(continue_training)

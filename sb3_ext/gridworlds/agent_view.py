@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch as th
+from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import (
@@ -19,9 +20,12 @@ from stable_baselines3.common.vec_env import (
 
 from sb3_ext.common.observations import join
 from sb3_ext.gridworlds.vec_env import GridVecEnv
+from sb3_ext.policy_gradient.actor_critic import ActorCritic
 from sb3_ext.policy_gradient.reinforce import REINFORCE
 from sb3_ext.tabular import policy_evaluation
 from sb3_ext.tabular.base import TabularAlgorithm
+from sb3_ext.tabular.control import Control
+from sb3_ext.tabular.planners import Planner
 from tabular_envs import GridEnv
 
 _CHUNK = 256
@@ -67,7 +71,7 @@ class AgentView:
         self.env.render_mode = "rgb_array"
 
     def observations(self, raw: Any, stacks: dict[int, Any] | None = None) -> Any:
-        """:param stacks: keeps stacked frames from step to step of one episode. Without it, the agent has stood still."""
+        """:param stacks: keeps stacked frames through one episode. Without it, the agent has stood still."""
         for wrapper in self._wrappers:
             if isinstance(wrapper, gym.ObservationWrapper):
                 raw = list(map(wrapper.observation, raw))
@@ -92,11 +96,9 @@ class AgentView:
 
     def _ask(self, observations: Any, masks: np.ndarray) -> dict[str, np.ndarray]:
         model: Any = self.model
-        if hasattr(model, "q_values"):
+        if hasattr(model, "q_values") and not isinstance(model, ActorCritic):
             answers = {"q_values": model.q_values(observations)}
-            acts_greedily = hasattr(model, "q_net") or (
-                isinstance(model, TabularAlgorithm) and not hasattr(model, "target_policy")
-            )
+            acts_greedily = isinstance(model, DQN | Control | Planner)
             return answers if acts_greedily else answers | {"policy": model.action_probabilities(observations)}
         policy = model.policy
         policy.set_training_mode(False)
@@ -110,7 +112,7 @@ class AgentView:
             if maskable or (isinstance(policy, ActorCriticPolicy) and not hasattr(policy, "lstm_actor")):
                 distribution: Any = policy.get_distribution(*(tensors, masks) if maskable else (tensors,)).distribution
                 answers = {"policy": distribution.probs.cpu().numpy()}
-                if isinstance(model, REINFORCE) and model.baseline != "value":
+                if isinstance(model, REINFORCE) and not model.has_critic:
                     return answers  # Its critic is never trained.
                 return answers | {"values": policy.predict_values(tensors)[:, 0].cpu().numpy()}
         return {"policy": np.eye(masks.shape[1])[model.predict(observations, deterministic=True)[0]]}

@@ -92,7 +92,7 @@ def record_gif(
     max_steps: int = 500,
     fps: float | None = None,
 ) -> None:
-    """Record one episode of any agent, on a copy of any env that renders. On a grid, its values and arrows are shown."""
+    """Record one episode of any agent, on a copy of any env that renders. A grid shows values and arrows too."""
     check_count("max_steps", max_steps)
     view = AgentView(model, env)
     if "rgb_array" not in view.env.metadata.get("render_modes", ()):

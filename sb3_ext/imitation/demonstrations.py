@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
 
@@ -63,7 +64,7 @@ class Demonstrations:
         check_count("n_episodes", n_episodes)
         check_count("max_episode_steps", max_episode_steps)
         if isinstance(env, str):
-            with gym.make(env) as made:
+            with closing(gym.make(env)) as made:
                 return cls.collect(policy, made, n_episodes, seed, deterministic, max_episode_steps)
         return cls(play(policy, env, n_episodes, seed, deterministic, max_episode_steps))
 

@@ -1,7 +1,8 @@
-"""One clipped step of the user's optimizer, with a fused path for plain Adam on the CPU."""
+"""One clipped step of the user's optimizer, with a fused path for plain Adam and RMSprop on the CPU."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,9 +11,11 @@ import torch as th
 from sb3_ext.networks.parameters import ParameterVector
 from sb3_ext.ops.jit import vectorized
 
+DIVERGED = "Training diverged: the gradient is NaN or infinite. The weights are as before this update."
+
 
 @vectorized
-def _adam(
+def _adaptive_step(
     values: np.ndarray,
     gradient: np.ndarray,
     means: np.ndarray,
@@ -22,9 +25,11 @@ def _adam(
     beta1: float,
     beta2: float,
     epsilon: float,
+    corrects_bias: bool,
 ) -> None:
+    """Adam. Without bias correction and with β1 = 0, it is RMSprop."""
     steps += 1
-    count = np.float64(steps[0])
+    count = np.float64(steps[0]) if corrects_bias else np.inf
     step_size, unbias = np.float32(learning_rate / (1 - beta1**count)), np.float32(1 / math.sqrt(1 - beta2**count))
     mean_rate, square_rate, offset = np.float32(1 - beta1), np.float32(1 - beta2), np.float32(epsilon)
     # The moments of a dead unit decay into denormal numbers, which many processors handle very slowly.
@@ -37,48 +42,60 @@ def _adam(
         values[index] -= step_size * mean / (np.sqrt(square) * unbias + offset)
 
 
-class _AdamState:
-    """Adam's own state for one vector, moved into flat blocks. It stays in the optimizer, and is saved with it."""
+class _FlatState:
+    """The optimizer's state for one vector, moved into flat blocks. It stays in the optimizer, and is saved with it."""
 
     def __init__(self, optimizer: th.optim.Optimizer, vector: ParameterVector) -> None:
-        means, squares, steps = vector.zeros(), vector.zeros(), th.zeros(len(vector.tensors))
         members = set(map(id, optimizer.param_groups[0]["params"]))
-        self.usable = vector.on_cpu and all(id(parameter) in members for parameter in vector.tensors)
-        if self.usable:
-            for parameter, *views in zip(
-                vector.tensors, steps, vector.split(means), vector.split(squares), strict=True
-            ):
-                state = optimizer.state[parameter]
-                for key, view in zip(("step", "exp_avg", "exp_avg_sq"), views, strict=True):
-                    state[key] = view.copy_(state[key]) if key in state else view
-            self.usable = bool((steps == steps[0]).all())
-            self.arrays = means.numpy(), squares.numpy(), steps.numpy()
+        usable = vector.on_cpu and all(id(parameter) in members for parameter in vector.tensors)
+        self.arrays = self._flatten(optimizer, vector) if usable else None
         self._table, self._size = optimizer.state, len(optimizer.state)
+
+    @staticmethod
+    def _flatten(optimizer: th.optim.Optimizer, vector: ParameterVector) -> list[np.ndarray] | None:
+        """Means, squares and step counts; None if the parameters have had different numbers of steps."""
+        states = [optimizer.state[parameter] for parameter in vector.tensors]
+        counts = [state.get("step", th.zeros(())) for state in states]
+        steps = th.empty(0).set_(counts[0].untyped_storage())
+        if [step.data_ptr() for step in steps] != [count.data_ptr() for count in counts]:
+            steps = th.stack(counts).float()
+            if counts[0].is_shared() or (steps != steps[0]).any():  # Moving shared state would end the sharing.
+                return None
+        keys = ("exp_avg", "exp_avg_sq") if type(optimizer) is th.optim.Adam else ("square_avg",)
+        blocks = [
+            vector.gather([s.get(key, th.zeros_like(p)) for s, p in zip(states, vector.tensors, strict=True)])
+            for key in keys
+        ]
+        for state, *views in zip(states, steps, *map(vector.split, blocks), strict=True):
+            state.update(zip(("step", *keys), views, strict=True))
+        return [block.numpy() for block in (vector.zeros(), *blocks, steps)[-3:]]
 
     def belongs_to(self, optimizer: th.optim.Optimizer) -> bool:
         """False once the optimizer was replaced, or its state loaded or cleared."""
         return optimizer.state is self._table and len(optimizer.state) >= self._size
 
 
-_adam_states: WeakKeyDictionary[ParameterVector, _AdamState] = WeakKeyDictionary()
+_flat_states: WeakKeyDictionary[ParameterVector, _FlatState] = WeakKeyDictionary()
 
 
-def _adam_state(optimizer: th.optim.Optimizer, vector: ParameterVector) -> _AdamState:
-    state = _adam_states.get(vector)
+def _flat_state(optimizer: th.optim.Optimizer, vector: ParameterVector) -> list[np.ndarray] | None:
+    state = _flat_states.get(vector)
     if state is None or not state.belongs_to(optimizer):
-        state = _adam_states[vector] = _AdamState(optimizer, vector)
-    return state
+        state = _flat_states[vector] = _FlatState(optimizer, vector)
+    return state.arrays
 
 
-def _is_plain_adam(optimizer: th.optim.Optimizer) -> bool:
+def _fused_settings(optimizer: th.optim.Optimizer) -> tuple[float, float, float, float, bool] | None:
+    """The last arguments of `_adaptive_step`, or None unless this is plain Adam or plain RMSprop."""
     group = optimizer.param_groups[0]
-    return (
-        type(optimizer) is th.optim.Adam
-        and len(optimizer.param_groups) == 1
-        and not (group["weight_decay"] or group["amsgrad"] or group["maximize"])
-        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-        and "step" not in vars(optimizer)
-    )
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
+    if hooked or len(optimizer.param_groups) > 1 or group.get("weight_decay") or group.get("maximize"):
+        return None
+    if type(optimizer) is th.optim.Adam and not group["amsgrad"]:
+        return float(group["lr"]), group["betas"][0], group["betas"][1], group["eps"], True
+    if type(optimizer) is th.optim.RMSprop and not (group["momentum"] or group["centered"]):
+        return float(group["lr"]), 0.0, group["alpha"], group["eps"], False
+    return None
 
 
 def descend(optimizer: th.optim.Optimizer, vectors: Sequence[ParameterVector], max_norm: float | None) -> float:
@@ -86,17 +103,16 @@ def descend(optimizer: th.optim.Optimizer, vectors: Sequence[ParameterVector], m
     vectors = [vector for vector in vectors if vector.size]
     norm = math.sqrt(sum(vector.squared_gradient_norm() for vector in vectors))
     if not math.isfinite(norm):
-        raise ValueError("Training diverged: the gradient is NaN or infinite. The weights are as before this update.")
+        raise ValueError(DIVERGED)
     if max_norm is not None and norm > max_norm:
         for vector in vectors:
             vector.gradient *= max_norm / (norm + 1e-6)
 
-    if _is_plain_adam(optimizer):
-        states = [_adam_state(optimizer, vector) for vector in vectors]
-        if all(state.usable for state in states):
-            group = optimizer.param_groups[0]
-            for vector, state in zip(vectors, states, strict=True):
-                _adam(vector.values, vector.gradient, *state.arrays, float(group["lr"]), *group["betas"], group["eps"])
+    if settings := _fused_settings(optimizer):
+        states: list[Any] = [_flat_state(optimizer, vector) for vector in vectors]
+        if None not in states:
+            for vector, (means, squares, steps) in zip(vectors, states, strict=True):
+                _adaptive_step(vector.values, vector.gradient, means, squares, steps, *settings)
             return norm
 
     for group in optimizer.param_groups:

@@ -28,21 +28,24 @@ class ParameterVector:
             (parameter.shape, th.empty_like(parameter).stride(), offset)
             for parameter, offset in zip(self.tensors, offsets, strict=False)
         ]
-        values, gradient = self._block(), self.zeros()
+        values, gradient = self.gather([parameter.data for parameter in self.tensors]), self.zeros()
         self.gradient_views = self.split(gradient)
         for parameter, view, gradient_view in zip(self.tensors, self.split(values), self.gradient_views, strict=True):
-            parameter.data = view.copy_(parameter.data)
+            parameter.data = view
             parameter.grad = gradient_view
         self.values: Any = values.numpy() if self.on_cpu else values
         self.gradient: Any = gradient.numpy() if self.on_cpu else gradient
 
-    def _block(self) -> th.Tensor:
-        """The block that the parameters already fill, if they do, so that other views of them stay valid."""
-        if self.tensors and (storage := self.tensors[0].untyped_storage()).nbytes() == 4 * self.size:
+    def gather(self, tensors: list[th.Tensor]) -> th.Tensor:
+        """One tensor a parameter, in one block: the one they already fill, if any, so that its views stay valid."""
+        if tensors and (storage := tensors[0].untyped_storage()).nbytes() == 4 * self.size:
             block = th.empty(0, device=self.device).set_(storage)
-            if [view.data_ptr() for view in self.split(block)] == [tensor.data_ptr() for tensor in self.tensors]:
+            if [view.data_ptr() for view in self.split(block)] == [tensor.data_ptr() for tensor in tensors]:
                 return block
-        return self.zeros()
+        block = self.zeros()
+        for view, tensor in zip(self.split(block), tensors, strict=True):
+            view.copy_(tensor)
+        return block
 
     def zeros(self) -> th.Tensor:
         return th.zeros(self.size, device=self.device)
@@ -75,6 +78,11 @@ class ParameterVector:
 
     def move(self, step: np.ndarray) -> None:
         self.values += self._native(step)
+
+    def track(self, leader: "ParameterVector", rate: float) -> None:
+        """Move a share `rate` of the way to the values of a vector with the same layout."""
+        self.values *= 1 - rate
+        self.values += rate * leader.values
 
     def add_l2_gradient(self, weight: float) -> float:
         """Add the gradient of weight·‖θ‖², and return ‖θ‖²."""

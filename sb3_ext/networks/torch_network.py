@@ -20,14 +20,16 @@ def as_tensors(observations: Observations, device: th.device) -> Any:
 
 
 class TorchTape(Tape):
-    def __init__(self, outputs: th.Tensor, parameters: ParameterVector) -> None:
-        self._outputs, self.parameters = outputs, parameters
+    """:param others: further vectors whose gradients `backward` sets."""
+
+    def __init__(self, outputs: th.Tensor, parameters: ParameterVector, *others: ParameterVector) -> None:
+        self._outputs, self.parameters, self._vectors = outputs, parameters, (parameters, *others)
         self.outputs = outputs.detach().cpu().numpy()
 
     def _vector_jacobian(self, vector: th.Tensor, create_graph: bool = False) -> tuple[th.Tensor, ...]:
         return th.autograd.grad(
             self._outputs,
-            self.parameters.tensors,
+            [tensor for owner in self._vectors for tensor in owner.tensors],
             vector,
             retain_graph=True,
             create_graph=create_graph,
@@ -37,7 +39,8 @@ class TorchTape(Tape):
     def backward(self, output_gradient: np.ndarray) -> None:
         vector = th.as_tensor(output_gradient, dtype=th.float32, device=self._outputs.device)
         gradients = self._vector_jacobian(vector.reshape(self._outputs.shape))
-        for view, gradient in zip(self.parameters.gradient_views, gradients, strict=True):
+        views = [view for owner in self._vectors for view in owner.gradient_views]
+        for view, gradient in zip(views, gradients, strict=True):
             view.copy_(gradient)
 
     @cached_property

@@ -19,18 +19,20 @@ def optimal_terms(scores: np.ndarray, weighted_scores: np.ndarray, per_parameter
     return np.stack([np.einsum(product, scores, other, dtype=np.float64) for other in (weighted_scores, scores)])
 
 
-def mean_terms(weights: Sequence[np.ndarray]) -> np.ndarray:
-    """b = the mean of W over all steps, from the `[T]` weights of each episode."""
-    return np.array([[episode.sum() for episode in weights], [len(episode) for episode in weights]], dtype=np.float64)
+def timestep_terms(weights: Sequence[np.ndarray], multipliers: Sequence[np.ndarray]) -> np.ndarray:
+    """b_t = the mean of W_t over the episodes that reach step t, from the `[T]` weights of each episode.
 
-
-def timestep_terms(weights: Sequence[np.ndarray]) -> np.ndarray:
-    """b_t = the mean of W_t over the episodes that reach step t."""
+    :param multipliers: how much each step counts: 1, or the importance ratio that is already in its weight.
+    """
     terms = np.zeros((2, len(weights), max(map(len, weights))))
-    for row, episode in enumerate(weights):
-        terms[0, row, : len(episode)] = episode
-        terms[1, row, : len(episode)] = 1
+    for row, episode in enumerate(zip(weights, multipliers, strict=True)):
+        terms[:, row, : len(episode[0])] = episode
     return terms
+
+
+def mean_terms(weights: Sequence[np.ndarray], multipliers: Sequence[np.ndarray]) -> np.ndarray:
+    """b = the mean of W over all steps."""
+    return np.array([[episode.sum() for episode in part] for part in (weights, multipliers)], np.float64)
 
 
 def leave_one_out(terms: np.ndarray, earlier: np.ndarray) -> np.ndarray:

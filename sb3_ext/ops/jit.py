@@ -8,17 +8,19 @@ import numba
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _compile(function: Function, **options: Any) -> Function:
+    return cast(Function, numba.njit(cache=True, error_model="numpy", **options)(function))
+
+
 def compiled(function: Function) -> Function:
-    return cast(Function, numba.njit(cache=True, error_model="numpy")(function))
+    return _compile(function)
 
 
 def vectorized(function: Function) -> Function:
     """Like `compiled`, but sums may be reordered to use SIMD. NaN and infinity keep their meaning."""
-    return cast(
-        Function, numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})(function)
-    )
+    return _compile(function, fastmath={"reassoc", "contract", "nsz"})
 
 
 def inlined(function: Function) -> Function:
-    """For innermost loops, which allocate nothing. Counting references to their arrays would cost more than the work."""
-    return cast(Function, numba.njit(cache=True, error_model="numpy", _nrt=False, forceinline=True)(function))
+    """For innermost loops that allocate nothing, where counting references would cost more than the work."""
+    return _compile(function, _nrt=False, forceinline=True)

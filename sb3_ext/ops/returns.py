@@ -22,6 +22,11 @@ def discounted_sums(terms: np.ndarray, ends: np.ndarray, discount: float) -> np.
     return sums
 
 
+def first_steps(ends: np.ndarray) -> np.ndarray:
+    """For each step, the index of the first step of its stretch."""
+    return np.r_[0, ends.nonzero()[0] + 1][ends.cumsum() - ends]
+
+
 def generalized_advantages(
     rewards: np.ndarray, values: np.ndarray, final_values: np.ndarray, ends: np.ndarray, gamma: float, gae_lambda: float
 ) -> np.ndarray:
@@ -31,6 +36,13 @@ def generalized_advantages(
     """
     next_values = np.where(ends, final_values, np.roll(values, -1))
     return discounted_sums(rewards + gamma * next_values - values, ends, gamma * gae_lambda)
+
+
+@compiled
+def explained_variance(values: np.ndarray, targets: np.ndarray) -> float:
+    """As SB3 logs it; compiled, since NumPy's variance takes longer than a small update does."""
+    spread = targets.var()
+    return np.nan if spread == 0 else 1 - (targets - values).var() / spread
 
 
 @compiled

@@ -1,37 +1,34 @@
 """What the policy-gradient agents share: acting, collecting a rollout, and the critic."""
 
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import explained_variance
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
-from sb3_ext.common.agent import Collector
 from sb3_ext.common.checks import check_clipping, check_count, check_number, check_schedule, check_zero_based
-from sb3_ext.common.observations import as_batch, select
+from sb3_ext.common.observations import select
 from sb3_ext.networks.live import live
 from sb3_ext.networks.network import Network, Observations
 from sb3_ext.networks.optimizer import descend
-from sb3_ext.networks.torch_network import TorchNetwork, as_tensors
-from sb3_ext.ops.distributions import softmax
-from sb3_ext.ops.returns import generalized_advantages
-from sb3_ext.policy_gradient.networks import POLICIES, action_distribution, actor_network, critic_network
+from sb3_ext.ops.returns import explained_variance, generalized_advantages
+from sb3_ext.policy_gradient.acting import ActorAgent
+from sb3_ext.policy_gradient.networks import action_distribution, critic_network
 from sb3_ext.policy_gradient.rollout import Rollout, StepBuffer
 
 
-class PolicyGradientAlgorithm(Collector, OnPolicyAlgorithm):
+class PolicyGradientAlgorithm(ActorAgent, OnPolicyAlgorithm):
     """Collects `n_steps` steps from each env, then hands them to `_update`."""
 
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = dict(POLICIES)
     rollout_buffer: StepBuffer
     policy: ActorCriticPolicy
+    normalize_advantage: bool
 
     def __init__(
         self,
@@ -77,43 +74,11 @@ class PolicyGradientAlgorithm(Collector, OnPolicyAlgorithm):
         self._distribution = action_distribution(self.policy)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_distribution", "rollout_buffer_class"]
-
-    @live
-    def _actor(self) -> tuple[Network, list[nn.Module]]:
-        return actor_network(self.policy)
+        return [*super()._excluded_save_params(), "rollout_buffer_class"]
 
     @live
     def _critic(self) -> tuple[Network, list[nn.Module]]:
         return critic_network(self.policy)
-
-    def _for_env(self, actions: np.ndarray) -> np.ndarray:
-        space = self.action_space
-        if isinstance(space, spaces.Box):
-            return np.minimum(np.maximum(actions.reshape(-1, *space.shape), space.low), space.high)
-        return actions
-
-    def predict(
-        self,
-        observation: Observations,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        if type(self.policy) not in POLICIES.values():
-            return super().predict(observation, state, episode_start, deterministic)
-        batch, is_batch = as_batch(self.policy, observation)
-        choose = self._distribution.mode if deterministic else self._distribution.sample
-        actions = self._for_env(choose(self._actor(batch)))
-        return (actions if is_batch else actions.squeeze(0)), state
-
-    def action_probabilities(self, observation: Observations) -> np.ndarray:
-        """π(·|s): `[A]` for one observation, `[N, A]` for a batch."""
-        if not isinstance(self.action_space, spaces.Discrete):
-            raise ValueError(f"action_probabilities needs Discrete actions, not {self.action_space}")
-        batch, is_batch = as_batch(self.policy, observation)
-        probabilities = softmax(self._actor(batch).astype(np.float64))
-        return probabilities if is_batch else probabilities[0]
 
     def _act(self) -> tuple[np.ndarray, np.ndarray]:
         actions = self._distribution.sample(self._actor(self._last_obs))
@@ -151,20 +116,11 @@ class PolicyGradientAlgorithm(Collector, OnPolicyAlgorithm):
         self._update_learning_rate(self.policy.optimizer)
         rollout = self.rollout_buffer.rollout()
         self._update(rollout)
-        self._refresh_batch_norm(rollout)
+        self._refresh_batch_norm(self._actor, rollout.observations, len(rollout))
         self._n_updates += 1
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if isinstance(self.action_space, spaces.Box) and hasattr(self.policy, "log_std"):
             self.logger.record("train/std", float(np.exp(self.policy.log_std.detach().cpu().numpy()).mean()))
-
-    def _refresh_batch_norm(self, rollout: Rollout) -> None:
-        """Updates differentiate the policy as it acted, in eval mode, so running statistics need a pass of their own."""
-        general = isinstance(self._actor, TorchNetwork)
-        if general and len(rollout) > 1 and any(hasattr(module, "running_mean") for module in self.policy.modules()):
-            self.policy.set_training_mode(True)
-            with th.no_grad():
-                self.policy(as_tensors(rollout.observations, self.device))
-            self.policy.set_training_mode(False)
 
     def _final_values(self, rollout: Rollout) -> np.ndarray:
         """`[N]`: V of the state reached where a stretch was cut, and 0 elsewhere."""
@@ -173,38 +129,35 @@ class PolicyGradientAlgorithm(Collector, OnPolicyAlgorithm):
             values[rollout.cuts] = self._critic(rollout.cut_observations)[:, 0]
         return values
 
-    def _advantages(self, rollout: Rollout, gae_lambda: float) -> tuple[np.ndarray, np.ndarray]:
-        """The generalized advantage of each step, and the critic's target there."""
-        values = self._critic(rollout.observations)[:, 0].astype(np.float64)
+    def _advantages(
+        self, rollout: Rollout, gae_lambda: float, values: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The generalized advantage of each step, normalized if that was asked for, and the critic's target there."""
+        values = (self._critic(rollout.observations)[:, 0] if values is None else values).astype(np.float64)
         final_values = self._final_values(rollout)
         advantages = generalized_advantages(rollout.rewards, values, final_values, rollout.ends, self.gamma, gae_lambda)
-        self.logger.record("train/explained_variance", explained_variance(values, values + advantages))
-        return advantages, values + advantages
+        targets = values + advantages
+        self.logger.record("train/explained_variance", explained_variance(values, targets))
+        return self._normalized(advantages), targets
+
+    def _normalized(self, advantages: np.ndarray) -> np.ndarray:
+        if self.normalize_advantage and len(advantages) > 1:
+            return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        return advantages
+
+    @staticmethod
+    def _minibatches(size: int, n_epochs: int, batch_size: int) -> Iterator[np.ndarray]:
+        for _ in range(n_epochs):
+            order = np.random.permutation(size)
+            yield from (order[start : start + batch_size] for start in range(0, size, batch_size))
 
     def _fit_critic(self, observations: Observations, targets: np.ndarray, n_epochs: int, batch_size: int) -> None:
         """Regress V on `targets` by shuffled minibatches."""
         critic, total, targets = self._critic, 0.0, targets.astype(np.float32)
-        for _ in range(n_epochs):
-            order = np.random.permutation(len(targets))
-            for start in range(0, len(order), batch_size):
-                rows = order[start : start + batch_size]
-                tape = critic.record(select(observations, rows))
-                errors = tape.outputs[:, 0] - targets[rows]
-                tape.backward(errors * (2 / len(rows)))
-                descend(self.policy.optimizer, [critic.parameters], self.max_grad_norm)
-                total += float(errors.dot(errors))
+        for rows in self._minibatches(len(targets), n_epochs, batch_size):
+            tape = critic.record(select(observations, rows))
+            errors = tape.outputs[:, 0] - targets[rows]
+            tape.backward(errors * (2 / len(rows)))
+            descend(self.policy.optimizer, [critic.parameters], self.max_grad_norm)
+            total += float(errors.dot(errors))
         self.logger.record("train/value_loss", total / max(n_epochs * len(targets), 1))
-
-    def learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 1,
-        tb_log_name: str | None = None,
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        name = tb_log_name or type(self).__name__
-        return OnPolicyAlgorithm.learn(
-            self, total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar
-        )

@@ -35,7 +35,7 @@ class EpisodicAlgorithm(PolicyGradientAlgorithm):
         while self._episodes_to_start:  # Goes round again only if every env's episode was cut.
             if not np.all(self._last_episode_starts):
                 self._last_obs = env.reset()
-                self._last_episode_starts = np.ones(env.num_envs, bool)  # type: ignore[assignment]
+                self._last_episode_starts = np.ones(env.num_envs, bool)
                 check_finite("observation", self._last_obs, self.num_timesteps)
             n_playing = min(self._episodes_to_start, env.num_envs)
             self._episodes_to_start -= n_playing

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import distributions as sb3
@@ -11,9 +12,10 @@ from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
 from sb3_ext.networks.derive import derive
-from sb3_ext.networks.network import Network
+from sb3_ext.networks.network import Network, Observations
+from sb3_ext.networks.numpy_network import NumpyNetwork
 from sb3_ext.networks.parameters import ParameterVector
-from sb3_ext.networks.torch_network import TorchNetwork
+from sb3_ext.networks.torch_network import TorchNetwork, TorchTape, as_tensors
 from sb3_ext.ops.distributions import Bernoulli, Categorical, Distribution, Gaussian, MultiCategorical
 
 POLICIES = {
@@ -38,7 +40,12 @@ def action_distribution(policy: ActorCriticPolicy) -> Distribution:
 
 
 def _distribution_outputs(policy: ActorCriticPolicy, observations: Any) -> th.Tensor:
-    distribution: Any = policy.get_distribution(observations).distribution
+    return _outputs_of(policy.get_distribution(observations))
+
+
+def _outputs_of(holder: sb3.Distribution) -> th.Tensor:
+    # Taken out of SB3's holder, where its graph would stop the policy from being copied.
+    distribution = vars(holder).pop("distribution")
     if isinstance(distribution, list):
         return th.cat([choice.logits for choice in distribution], dim=1)
     if isinstance(distribution, th.distributions.Normal):
@@ -69,8 +76,6 @@ def _actor_parameters(policy: ActorCriticPolicy) -> list[nn.Parameter]:
             seen.add(node)
             used.add(id(getattr(node, "variable", None)))
             nodes += [parent for parent, _ in node.next_functions]
-    # The graph is kept by SB3's distribution object, where it would stop the policy from being copied.
-    vars(policy.action_dist).pop("distribution", None)
     return [parameter for parameter in trainable if id(parameter) in used]
 
 
@@ -93,3 +98,29 @@ def critic_network(policy: ActorCriticPolicy) -> tuple[Network, list[nn.Module]]
         if fast := derive(policy, extractor, stack, parameters):
             return fast, [extractor, *stack]
     return TorchNetwork(policy, policy.predict_values, parameters, train_mode=False), [policy]
+
+
+class JointTape:
+    """One pass of actor and critic together, in which both losses reach the features that they share."""
+
+    def __init__(self, policy: ActorCriticPolicy, actor: Network, critic: Network, observations: Observations) -> None:
+        self.vectors = [actor.parameters, critic.parameters]
+        if isinstance(actor, NumpyNetwork) and isinstance(critic, NumpyNetwork):
+            self._tapes = [actor.record(observations), critic.record(observations)]
+            self.outputs, self.values = self._tapes[0].outputs, self._tapes[1].outputs[:, 0]
+            return
+        tensors = as_tensors(observations, policy.device)
+        if _is_stock(policy) and policy.share_features_extractor:
+            latent_pi, latent_vf = policy.mlp_extractor(policy.extract_features(tensors))
+            parts = _outputs_of(policy._get_action_dist_from_latent(latent_pi)), policy.value_net(latent_vf)
+        else:
+            parts = _distribution_outputs(policy, tensors), policy.predict_values(tensors)
+        self._tapes = [TorchTape(th.cat(parts, dim=1), *self.vectors)]
+        self.outputs, self.values = self._tapes[0].outputs[:, :-1], self._tapes[0].outputs[:, -1]
+
+    def backward(self, output_gradient: np.ndarray, value_gradient: np.ndarray) -> None:
+        if len(self._tapes) == 1:
+            self._tapes[0].backward(np.column_stack([output_gradient, value_gradient]))
+        else:
+            self._tapes[0].backward(output_gradient)
+            self._tapes[1].backward(value_gradient)

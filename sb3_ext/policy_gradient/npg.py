@@ -12,6 +12,7 @@ from stable_baselines3.common.utils import FloatSchedule
 from sb3_ext.common.checks import check_choice, check_count, check_number, check_schedule
 from sb3_ext.common.observations import select
 from sb3_ext.networks.network import Observations
+from sb3_ext.networks.optimizer import DIVERGED
 from sb3_ext.ops.natural_gradient import conjugate_gradient, exact_solve, kl_normalized_step
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
 from sb3_ext.policy_gradient.rollout import Rollout
@@ -101,17 +102,12 @@ class NPG(PolicyGradientAlgorithm):
 
     def _update(self, rollout: Rollout) -> None:
         advantages, value_targets = self._advantages(rollout, self.gae_lambda)
-        if self.normalize_advantage and len(rollout) > 1:
-            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-
         actor, distribution = self._actor, self._distribution
         tape = actor.record(rollout.observations)
         old = tape.outputs
         gradient = tape.pull_back(distribution.score(old, rollout.actions) * advantages[:, None]) / len(rollout)
         if not np.isfinite(gradient).all():
-            raise ValueError(
-                "Training diverged: the gradient is NaN or infinite. The weights are as before this update."
-            )
+            raise ValueError(DIVERGED)
         output_fisher = distribution.fisher(old)
 
         def fisher(vector: np.ndarray) -> np.ndarray:

@@ -11,13 +11,11 @@ from sb3_ext.common.checks import check_choice
 from sb3_ext.common.observations import select
 from sb3_ext.networks.optimizer import descend
 from sb3_ext.ops import baselines
-from sb3_ext.ops.returns import discounted_sums
+from sb3_ext.ops.returns import discounted_sums, first_steps
 from sb3_ext.policy_gradient.episodic import EpisodicAlgorithm
 from sb3_ext.policy_gradient.rollout import Rollout
 
 BASELINES = ("optimal", "optimal_per_parameter", "mean", "timestep", "value", "none")
-#: The share of a batch's baseline statistics that lasts into the next batch.
-BASELINE_MEMORY = 0.5
 CRITIC_BATCH_SIZE = 64
 
 
@@ -35,6 +33,9 @@ class REINFORCE(EpisodicAlgorithm):
 
     The other arguments are SB3's.
     """
+
+    #: The share of a batch's baseline statistics that lasts into the next batch.
+    BASELINE_MEMORY = 0.5
 
     def __init__(
         self,
@@ -90,69 +91,75 @@ class REINFORCE(EpisodicAlgorithm):
         if hasattr(self.policy, "log_std"):
             self.policy.log_std.requires_grad_(self.learn_std)
 
-    def _update(self, rollout: Rollout) -> None:
-        rewards = rollout.rewards
-        if self.baseline == "value":
-            rewards = rewards + self.gamma * self._final_values(rollout)
-        returns = discounted_sums(rewards, rollout.ends, self.gamma)
+    @property
+    def has_critic(self) -> bool:
+        return self.baseline == "value"
 
-        gradients = self._episode_gradients(rollout, returns)
-        actor = self._actor
-        actor.parameters.set_gradient(-gradients.mean(0))
-        self.logger.record(
-            "train/gradient_norm", descend(self.policy.optimizer, [actor.parameters], self.max_grad_norm)
-        )
-        if len(gradients) > 1:
-            self.logger.record("train/gradient_variance", float(gradients.var(0, ddof=1).sum()))
-        if self.baseline == "value":
-            # Only now, so that the baseline has not seen the episodes that it was applied to.
+    def _rewards(self, rollout: Rollout) -> np.ndarray:
+        """With a critic, the last reward of an episode that was cut includes the value of what would have followed."""
+        return rollout.rewards + self.gamma * self._final_values(rollout) if self.has_critic else rollout.rewards
+
+    def _weights(self, rollout: Rollout, returns: np.ndarray) -> np.ndarray:
+        """W_t."""
+        return returns if self.reward_to_go else returns[first_steps(rollout.ends)]
+
+    def _update(self, rollout: Rollout) -> None:
+        returns = discounted_sums(self._rewards(rollout), rollout.ends, self.gamma)
+        self._ascend(self._episode_gradients(rollout, self._weights(rollout, returns), np.ones(len(rollout))))
+        self._fit_baseline(rollout, returns)
+
+    def _fit_baseline(self, rollout: Rollout, returns: np.ndarray) -> None:
+        """After the actor's step, so that the baseline has not seen the episodes that it was applied to."""
+        if self.has_critic:
             self._fit_critic(rollout.observations, returns, n_epochs=1, batch_size=CRITIC_BATCH_SIZE)
 
-    def _episode_gradients(self, rollout: Rollout, returns: np.ndarray) -> np.ndarray:
-        """`[episodes, P]`: each episode's estimate u − b·g of the policy gradient."""
-        episodes = rollout.stretches()
-        weights = [
-            returns[steps] if self.reward_to_go else np.full_like(returns[steps], returns[steps.start])
-            for steps in episodes
-        ]
-        scale = float(np.concatenate(weights).std()) if self.normalize_advantage else 1.0
-        scale = scale if scale > 1e-8 else 1.0
-        step_baselines = self._step_baselines(rollout, weights)
-        needs_scores = self.baseline.startswith("optimal")
+    def _ascend(self, gradients: np.ndarray) -> None:
+        parameters = self._actor.parameters
+        parameters.set_gradient(-gradients.mean(0))
+        self.logger.record("train/gradient_norm", descend(self.policy.optimizer, [parameters], self.max_grad_norm))
+        if len(gradients) > 1:
+            self.logger.record("train/gradient_variance", float(gradients.var(0, ddof=1, dtype=np.float64).sum()))
+
+    def _episode_gradients(self, rollout: Rollout, weights: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
+        """`[episodes, P]`: each episode's u − b·g, with u = Σ_t score_t·weight_t and g = Σ_t score_t·multiplier_t."""
+        episodes, is_optimal = rollout.stretches(), self.baseline.startswith("optimal")
+        used = self._step_baselines(rollout, weights, multipliers)
+        advantages = weights - used * multipliers
 
         actor, distribution = self._actor, self._distribution
-        weighted_scores, scores, bonuses, entropy = [], [], [], 0.0
-        for steps, weight, baseline in zip(episodes, weights, step_baselines, strict=True):
+        weighted_scores, scores, bonuses, outputs = [], [], [], []
+        for steps in episodes:
             tape = actor.record(select(rollout.observations, steps))
             score = distribution.score(tape.outputs, rollout.actions[steps])
-            weighted_scores.append(tape.pull_back(score * (weight - baseline)[:, None]))
-            if needs_scores:
-                scores.append(tape.pull_back(score))
+            weighted_scores.append(tape.pull_back(score * advantages[steps, None]))
+            if is_optimal:
+                scores.append(tape.pull_back(score * multipliers[steps, None]))
             if self.ent_coef:
-                bonuses.append(tape.pull_back(distribution.entropy_gradient(tape.outputs)))
-            entropy += float(distribution.entropy(tape.outputs).sum())
-        self.logger.record("train/entropy_loss", -entropy / len(rollout))
+                bonuses.append(tape.pull_back(distribution.entropy_gradient(tape.outputs) * multipliers[steps, None]))
+            outputs.append(tape.outputs)
 
         gradients = np.array(weighted_scores)
-        if needs_scores:
+        if is_optimal:
             terms = baselines.optimal_terms(np.array(scores), gradients, self.baseline == "optimal_per_parameter")
-            step_baselines = list(self._from_other_episodes(terms))
-            gradients -= np.reshape(step_baselines, (len(episodes), -1)) * scores
-        self.logger.record("train/baseline", float(np.mean([np.mean(baseline) for baseline in step_baselines])))
-        return gradients / scale + (self.ent_coef * np.array(bonuses) if self.ent_coef else 0.0)
+            used = self._from_other_episodes(terms).astype(np.float32)
+            gradients -= used.reshape(len(episodes), -1) * scores
+        if self.normalize_advantage and (spread := weights.std()) > 1e-8:
+            gradients /= spread
+        self.logger.record("train/baseline", float(used.mean()))
+        self.logger.record("train/entropy_loss", -float(distribution.entropy(np.concatenate(outputs)).mean()))
+        return gradients + self.ent_coef * np.array(bonuses) if self.ent_coef else gradients
 
-    def _step_baselines(self, rollout: Rollout, weights: list[np.ndarray]) -> list[Any]:
-        """For each episode, the baselines that need no gradient: one number, or one a step."""
-        match self.baseline:
-            case "mean":
-                return list(self._from_other_episodes(baselines.mean_terms(weights)))
-            case "timestep":
-                table = self._from_other_episodes(baselines.timestep_terms(weights))
-                return [row[: len(weight)] for row, weight in zip(table, weights, strict=True)]
-            case "value":
-                values = self._critic(rollout.observations)[:, 0]
-                return [values[steps] for steps in rollout.stretches()]
-        return [0.0] * len(weights)
+    def _step_baselines(self, rollout: Rollout, weights: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
+        """`[N]`: the baselines that need no gradient, and 0 for the others."""
+        if self.baseline == "value":
+            return self._critic(rollout.observations)[:, 0]
+        if self.baseline not in ("mean", "timestep"):
+            return np.zeros(len(rollout))
+        terms = baselines.mean_terms if self.baseline == "mean" else baselines.timestep_terms
+        by_episode = ([steps[episode] for episode in rollout.stretches()] for steps in (weights, multipliers))
+        table = self._from_other_episodes(terms(*by_episode))
+        episodes, times = rollout.ends.cumsum() - rollout.ends, np.arange(len(rollout)) - first_steps(rollout.ends)
+        return table[episodes] if self.baseline == "mean" else table[episodes, times]
 
     def _from_other_episodes(self, terms: np.ndarray) -> np.ndarray:
         """Each episode's baseline from the rest of its batch and, fading, from earlier batches."""
@@ -161,5 +168,5 @@ class REINFORCE(EpisodicAlgorithm):
             # The longest episode differs from batch to batch.
             shared = tuple(map(slice, np.minimum(sums.shape, earlier.shape)))
             earlier[shared] = sums[shared]
-        self._baseline_sums = {self.baseline: BASELINE_MEMORY * (earlier + terms.sum(1))}
+        self._baseline_sums = {self.baseline: self.BASELINE_MEMORY * (earlier + terms.sum(1))}
         return baselines.leave_one_out(terms, earlier)

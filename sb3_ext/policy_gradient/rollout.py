@@ -1,5 +1,6 @@
 """Steps as they were collected, and the same steps in order of episode."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -29,6 +30,26 @@ class Rollout:
 
     def __len__(self) -> int:
         return len(self.rewards)
+
+    @classmethod
+    def joined(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
+        offsets = np.cumsum([0, *map(len, rollouts)])
+        reached = [one.cut_observations for one in rollouts if one.cut_observations is not None]
+        return cls(
+            join([one.observations for one in rollouts], np.concatenate),
+            np.concatenate([one.actions for one in rollouts]),
+            np.concatenate([one.rewards for one in rollouts]),
+            np.concatenate([one.ends for one in rollouts]),
+            np.concatenate([one.cuts + offset for one, offset in zip(rollouts, offsets, strict=False)]),
+            join(reached, np.concatenate) if reached else None,
+        )
+
+    def part(self, steps: slice) -> "Rollout":
+        """Some whole stretches."""
+        inside = (steps.start <= self.cuts) & (self.cuts < steps.stop)
+        reached = select(self.cut_observations, inside) if self.cut_observations is not None and inside.any() else None
+        columns = self.actions[steps], self.rewards[steps], self.ends[steps]
+        return Rollout(select(self.observations, steps), *columns, self.cuts[inside] - steps.start, reached)
 
     def stretches(self) -> list[slice]:
         return [slice(*bounds) for bounds in pairwise([0, *(self.ends.nonzero()[0] + 1).tolist()])]

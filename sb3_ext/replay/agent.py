@@ -23,14 +23,16 @@ from sb3_ext.replay.buffer import WindowBuffer
 class ReplayAgent(Collector, OffPolicyAlgorithm):
     """Stores each step with its behaviour probability, its action masks and its true successor."""
 
+    LOG_INTERVAL = 4
     action_space: spaces.Discrete
     replay_buffer: WindowBuffer
     _last_original_obs: Any
     _last_masks: np.ndarray | None = None
+    _obeys_masks = True
 
     @abstractmethod
     def _choose(self, masks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """Legal actions for `_last_obs`, and the probability that each had."""
+        """Legal actions for `_last_obs`, and the probabilities that the buffer should keep of them."""
 
     def _check_arguments(self) -> None:
         check_schedule("learning_rate", self.learning_rate)
@@ -76,8 +78,9 @@ class ReplayAgent(Collector, OffPolicyAlgorithm):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         result = super()._setup_learn(*args, **kwargs)
         assert self.env is not None
-        self._mask_tracker = MaskTracker(self.env, int(self.action_space.n), self._last_masks)
-        self._last_masks = self._mask_tracker.current
+        if self._obeys_masks:
+            self._mask_tracker = MaskTracker(self.env, int(self.action_space.n), self._last_masks)
+            self._last_masks = self._mask_tracker.current
         return result
 
     def _act(self) -> tuple[np.ndarray, np.ndarray]:
@@ -125,6 +128,7 @@ class ReplayAgent(Collector, OffPolicyAlgorithm):
         while continue_training and (n_steps if by_steps else n_episodes) < train_freq.frequency:
             continue_training = self._collect_step(env, callback)
             n_steps += 1
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             self._on_step()
             for _ in range(np.count_nonzero(self._last_episode_starts)):  # type: ignore[arg-type]
                 n_episodes += 1

@@ -69,6 +69,8 @@ class WindowBuffer(ReplayBuffer):
         self._top_mass = 1.0
         #: [slots, 2, A]: the forbidden actions before and after each step. None until a mask is seen.
         self._illegal: np.ndarray | None = None
+        #: [ring slots, A]: μ(·|s), for agents that need more of it than the taken action's share. NaN if unknown.
+        self.behavior: np.ndarray | None = None
 
     # SB3's attributes, as [rows, n_envs, ...] views of the ring.
     pos = property(lambda self: self.storage.cursor // self.n_envs)
@@ -93,18 +95,20 @@ class WindowBuffer(ReplayBuffer):
         reward: np.ndarray,
         done: np.ndarray,
         infos: list[dict[str, Any]],
-        probability: np.ndarray | float = 1.0,
+        probability: Any = 1.0,
         masks: np.ndarray | None = None,
         keep: np.ndarray | None = None,
     ) -> None:
         """One transition from each env.
 
-        :param probability: μ(action|obs).
+        :param probability: μ(action|obs), or all of μ(·|obs) as `[n_envs, A]`.
         :param masks: `[n_envs, 2, A]`, the legal actions in `obs` and in `next_obs`.
         :param keep: false for an env whose transition is to be left out.
         """
         steps = np.zeros(len(infos), STEP)
-        steps["action"], steps["reward"], steps["probability"] = np.asarray(action).reshape(-1), reward, probability
+        action, whole = np.asarray(action).reshape(-1), getattr(probability, "ndim", 0) == 2
+        steps["action"], steps["reward"] = action, reward
+        steps["probability"] = probability[np.arange(len(action)), action] if whole else probability
         if np.count_nonzero(done):
             timed_out = [self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos]
             steps["truncated"] = np.logical_and(done, timed_out)
@@ -112,6 +116,10 @@ class WindowBuffer(ReplayBuffer):
         slots = self.storage.add(steps, obs, next_obs, keep)
         if keep is not None:
             slots, masks = slots[keep], None if masks is None else masks[keep]
+        if whole and self.behavior is None:
+            self.behavior = np.full((self.storage.capacity, probability.shape[1]), np.nan, np.float32)
+        if self.behavior is not None:
+            self.behavior[slots] = probability[... if keep is None else keep] if whole else np.nan
         self._admit(slots, masks)
 
     def add_permanent(

@@ -14,12 +14,12 @@ from stable_baselines3.common.utils import FloatSchedule
 from sb3_ext.common.agent import Collector
 from sb3_ext.common.checks import check_number, check_schedule
 from sb3_ext.common.masks import MaskTracker
+from sb3_ext.common.quiet_callbacks import count_skipped, quiet_steps, watches_every_step
 from sb3_ext.tabular import rules
 from sb3_ext.tabular.base import TabularAlgorithm
 from sb3_ext.tabular.known_envs import KnownEnvs, recognize
 from sb3_ext.tabular.loops import Episodes, Schedules, choose_all, learn_from_envs, learn_from_model
 from sb3_ext.tabular.policy import TabularPolicy
-from sb3_ext.tabular.quiet_callbacks import count_skipped, quiet_steps, watches_every_step
 
 #: Schedules are sampled at this many points of a run.
 N_STAGES = 256
@@ -143,7 +143,7 @@ class Learner(Collector, TabularAlgorithm):
         terminated = dones
         if len(ended := dones.nonzero()[0]):
             reached, terminated = next_states.copy(), dones.copy()
-            for index in ended:
+            for index in ended.tolist():
                 if infos[index].get("TimeLimit.truncated", False):
                     reached[index], terminated[index] = (
                         self.policy.states_of(infos[index]["terminal_observation"])[0][0],
@@ -177,7 +177,7 @@ class Learner(Collector, TabularAlgorithm):
         self._states = playing.places.copy()
         observations = np.column_stack(np.unravel_index(self._states, self.policy.sizes))
         self._last_obs = observations.reshape(self.n_envs, *self.observation_space.shape or ())
-        self._last_episode_starts, self._step_pending = playing.lengths == 0, False  # type: ignore[assignment]
+        self._last_episode_starts, self._step_pending = playing.lengths == 0, False
         count_skipped(callback, n_steps, self.n_envs)
 
     def _catch_up(self) -> None:

@@ -121,11 +121,8 @@ def learn_from_model(
             row = np.uint64(state * n_actions + action)
             first, stop = dynamics.offsets[row], dynamics.offsets[row + np.uint64(1)]
             outcome = np.uint64(draw_outcome(dynamics.probabilities, first, stop, uniform(dynamics.generator)))
-            reward, reached, terminated = (
-                dynamics.rewards[outcome],
-                np.int64(dynamics.next_states[outcome]),
-                dynamics.terminations[outcome],
-            )
+            reward, terminated = dynamics.rewards[outcome], dynamics.terminations[outcome]
+            reached = int(dynamics.next_states[outcome]) + 0  # Widened to 64 bits.
             if len(dynamics.reward_noise):
                 reward += dynamics.reward_noise[row] * _normal(dynamics.generator)
             playing.lengths[env] += 1

@@ -1,7 +1,7 @@
 """A `FiniteMDP` as planners see it: expected rewards, and the probabilities of going on."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -63,7 +63,7 @@ def _summarize(rows: Rows, rewards: np.ndarray, terminations: np.ndarray) -> tup
 @compiled
 def select_rows(rows: Rows, chosen: np.ndarray) -> Rows:
     """The chosen rows side by side in memory, without their zeros. A negative choice gives an empty row."""
-    size = 0
+    size: Any = 0
     for row in chosen:
         size += np.int64(rows.offsets[row + 1] - rows.offsets[row]) if row >= 0 else 0
     offsets, columns, weights = np.zeros(len(chosen) + 1, np.uint64), np.empty(size, np.uint32), np.empty(size)
@@ -83,7 +83,7 @@ def as_matrix(rows: Rows, n_columns: int) -> sparse.csr_array:
 
 
 class Model:
-    """Row s·A + a of `rows` holds the probabilities of going on to each state; termination is what is missing from 1."""
+    """Row s·A + a of `rows` holds the chances of going on to each state. The rest of 1 is termination."""
 
     def __init__(self, mdp: FiniteMDP, gamma: float) -> None:
         self.n_states, self.n_actions, self.gamma = mdp.n_states, mdp.n_actions, float(gamma)

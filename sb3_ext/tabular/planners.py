@@ -83,7 +83,7 @@ class Planner(TabularAlgorithm):
 
 class ValueIteration(Planner):
     """:param tol: a bound on the largest error of the values.
-    :param method: `"synchronous"` is the textbook's sweep from zero. `"auto"` picks a faster order of backups for the model.
+    :param method: `"synchronous"` is the textbook's sweep from zero; `"auto"` picks a faster order for the model.
     """
 
     def __init__(

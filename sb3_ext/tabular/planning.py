@@ -212,7 +212,7 @@ def value_iteration(
 ) -> Solution:
     """The optimal values, each within `tol`, and a greedy policy.
 
-    :param method: `"synchronous"` is the textbook's sweep from zero. `"auto"` picks a faster order of backups for the model.
+    :param method: `"synchronous"` is the textbook's sweep from zero; `"auto"` picks a faster order for the model.
     """
     check_choice("method", method, METHODS)
     planner = _Planner(mdp, gamma, tol, callback)
@@ -244,7 +244,7 @@ def as_probabilities(name: str, policy: Any, n_states: int, n_actions: int) -> n
     if table.shape == (n_states,):
         if not (known := np.isin(table, range(n_actions))).all():
             raise ValueError(
-                f"{name} has the action {table[known.argmin()]:g} in state {known.argmin()}, not one of 0 to {n_actions - 1}"
+                f"{name} has the action {table[known.argmin()]:g} in state {known.argmin()}, which does not exist"
             )
         return (table[:, None] == np.arange(n_actions)).astype(np.float64)
     if table.shape != (n_states, n_actions):

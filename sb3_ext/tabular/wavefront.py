@@ -6,6 +6,7 @@ states whose successors moved are looked at again.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -130,7 +131,7 @@ def _relax(
                 for entry in range(offsets[state], offsets[state + np.uint64(1)]):
                     stale[origins[entry]] = True
                     earliest = min(earliest, np.uint64(origins[entry]))
-        first = np.int64(earliest)
+        first = np.int64(earliest)  # type: ignore[assignment]
     return first, layer, largest
 
 
@@ -162,16 +163,16 @@ class Wavefront:
         model, order = self._model, self._order
         rank = np.empty(model.n_states, np.uint32)
         rank[order] = np.arange(model.n_states)
-        graph = (
+        graph: Any = (
             *_lay_out(model.rows, model.rewards, model.legal, model.gamma, order, rank),
             *_renumber(*self._predecessors, order, rank),
         )
-        layer_ends, stale = np.bincount(self.distances).cumsum(), np.ones(model.n_states, bool)
+        graph, stale = (*graph, np.bincount(self.distances).cumsum()), np.ones(model.n_states, bool)
         self._ordered_values, self._rank = values[order], rank
         first = layer = 0
         while first < model.n_states:
-            state = layer_ends, self._ordered_values, stale, first, layer
-            first, layer, change = _relax(*graph, *state, threshold, model.gamma == 1, model.n_states)
+            progress: Any = self._ordered_values, stale, first, layer, threshold, model.gamma == 1, model.n_states
+            first, layer, change = _relax(*graph, *progress)
             yield change
 
     def current(self) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The acting half of the DQN family: ε-greedy or noisy choice under action masks, and storing what happened."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -13,10 +13,10 @@ from sb3_ext.common.masks import as_masks
 from sb3_ext.common.observations import as_batch
 from sb3_ext.networks.live import live
 from sb3_ext.networks.network import Network, Observations
+from sb3_ext.networks.q_network import q_network
 from sb3_ext.ops.exploration import draw, epsilon_greedy_probabilities, greedy
 from sb3_ext.replay.agent import ReplayAgent
 from sb3_ext.value_based.heads import Head
-from sb3_ext.value_based.policies import q_network
 
 
 class ValueBasedActing(ReplayAgent, DQN):
@@ -84,18 +84,5 @@ class ValueBasedActing(ReplayAgent, DQN):
         return result
 
     def _on_step(self) -> None:
-        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         self._anneal()
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
-
-    def learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 4,
-        tb_log_name: str | None = None,
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        name = tb_log_name or type(self).__name__
-        return DQN.learn(self, total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)

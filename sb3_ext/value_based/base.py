@@ -17,13 +17,14 @@ from sb3_ext.networks.network import Network
 from sb3_ext.networks.numpy_network import NumpyNetwork
 from sb3_ext.networks.optimizer import descend
 from sb3_ext.networks.parameters import ParameterVector
+from sb3_ext.networks.q_network import q_network
 from sb3_ext.ops.categorical import signed_log_atoms
 from sb3_ext.ops.exploration import greedy
 from sb3_ext.ops.returns import n_step_returns
 from sb3_ext.replay.buffer import WindowBuffer, Windows
 from sb3_ext.value_based.acting import ValueBasedActing
 from sb3_ext.value_based.heads import CategoricalHead, ScalarHead
-from sb3_ext.value_based.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, q_network
+from sb3_ext.value_based.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 
 #: The support of the distributional head when the user gives none: ±limit, with even spacing within ±resolution.
 SUPPORT_LIMIT, SUPPORT_RESOLUTION = 1e4, 1.0
@@ -198,8 +199,7 @@ class ValueBasedAlgorithm(ValueBasedActing):
     def _sync_target(self) -> None:
         online, target = self._online, self._target
         if isinstance(online, NumpyNetwork) and isinstance(target, NumpyNetwork):
-            target.parameters.values *= 1 - self.tau
-            target.parameters.values += self.tau * online.parameters.values
+            target.parameters.track(online.parameters, self.tau)
         else:
             polyak_update(self.policy.q_net.parameters(), self.policy.q_net_target.parameters(), self.tau)
             polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)

@@ -25,7 +25,7 @@ DEMONSTRATION_BONUS, AGENT_BONUS = 1.0, 0.001
 class DQfD(ValueBasedAlgorithm):
     """Minimises J_1-step + λ1·J_n-step + λ2·J_E + λ3·J_L2 over demonstrations, and then over its own steps as well.
 
-    :param demonstrations: a `Demonstrations`, or anything that `Demonstrations.load` takes. They are saved with the model.
+    :param demonstrations: a `Demonstrations`, or what `Demonstrations.load` takes. They are saved with the model.
     :param pretrain_steps: updates on the demonstrations alone, before the first step in the env.
     :param margin: by how much J_E wants the demonstrated action's value to lead.
     :param n_step_weight: λ1.

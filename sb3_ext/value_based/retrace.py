@@ -30,7 +30,7 @@ class Retrace(ValueBasedAlgorithm):
         self,
         policy: str | type[DQNPolicy],
         env: GymEnv | str | None,
-        *args: Any,
+        *,
         n_steps: int = 8,
         retrace_lambda: float = 1.0,
         trace: str = "retrace",
@@ -40,7 +40,7 @@ class Retrace(ValueBasedAlgorithm):
         self.retrace_lambda = retrace_lambda
         self.trace = trace
         self.target_epsilon = target_epsilon
-        super().__init__(policy, env, *args, n_steps=n_steps, **kwargs)
+        super().__init__(policy, env, n_steps=n_steps, **kwargs)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()

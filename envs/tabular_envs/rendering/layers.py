@@ -21,7 +21,8 @@ class HeatMap:
     def __init__(self, overlay: Overlay) -> None:
         tables = {"Q-value": overlay.q_values, "value": overlay.values, "visits": overlay.visits}
         shown = [(name, table) for name, table in tables.items() if table is not None and not np.isnan(table).all()]
-        self.name, self.table = shown[0] if shown else ("", np.zeros(1))
+        self.name = shown[0][0] if shown else ""
+        self.table: np.ndarray = shown[0][1] if shown else np.zeros(1)
         self.low, self.high = float(np.nanmin(self.table)), float(np.nanmax(self.table))
 
     def colors(self, numbers: np.ndarray) -> np.ndarray:

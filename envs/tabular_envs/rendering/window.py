@@ -33,8 +33,10 @@ class Window:
     def _handle_events(self) -> None:
         for event in pygame.event.get((pygame.WINDOWCLOSE, pygame.WINDOWEXPOSED)):
             for window in list(self._open):
-                if window._window is not None and getattr(event, "window", None) is window._window:
-                    window.close() if event.type == pygame.WINDOWCLOSE else window._window.flip()
+                if (own := window._window) is not None and getattr(event, "window", None) is own:
+                    own.flip()
+                    if event.type == pygame.WINDOWCLOSE:
+                        window.close()
 
     def show(self, frame: np.ndarray, seconds: float = 0.0) -> None:
         """Show `frame` once the previous one has had its time, and give this one `seconds`."""

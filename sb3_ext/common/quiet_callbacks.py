@@ -1,4 +1,4 @@
-"""Finds the steps on which SB3's own callbacks would do nothing, so that the compiled loop may take them unobserved."""
+"""Finds the steps on which SB3's own callbacks would do nothing, so that an agent may take them unobserved."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ def _behaves_as(callback: sb3.BaseCallback, kind: type[sb3.BaseCallback]) -> boo
 
 
 def quiet_steps(callback: Any, timestep: int, n_envs: int) -> float:
-    """How many of the coming steps `callback` is sure to ignore, or `UNKNOWN` if it is not one of SB3's periodic ones."""
+    """How many of the coming steps `callback` is sure to ignore; `UNKNOWN` unless it is one of SB3's own."""
     if _behaves_as(callback, sb3.CallbackList):
         return min((quiet_steps(child, timestep, n_envs) for child in callback.callbacks), default=math.inf)
     if _behaves_as(callback, sb3.ProgressBarCallback) or (

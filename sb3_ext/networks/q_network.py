@@ -1,0 +1,73 @@
+"""SB3's Q-network, with a dueling head, noisy layers and a distribution of return as options."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.dqn import policies as sb3
+from torch import nn
+
+from sb3_ext.networks.derive import derive
+from sb3_ext.networks.modules import Dueling, NoisyLinear
+from sb3_ext.networks.network import Network
+from sb3_ext.networks.parameters import ParameterVector
+from sb3_ext.networks.torch_network import TorchNetwork
+
+
+class QNetwork(sb3.QNetwork):
+    """With every option off, this is SB3's network, weight for weight. `forward` always gives Q-values."""
+
+    atoms: th.Tensor | None
+
+    def __init__(
+        self,
+        *args: Any,
+        dueling: bool = False,
+        noisy: bool = False,
+        atoms: Sequence[float] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.options = {"dueling": dueling, "noisy": noisy, "atoms": atoms}
+        self.register_buffer("atoms", None if atoms is None else th.tensor(atoms), persistent=False)
+        n_actions, layers = int(self.action_space.n), list(self.q_net)
+        if dueling or atoms is not None:
+            layers[-1] = nn.Linear(layers[-1].in_features, (n_actions + dueling) * len(atoms or [0]))  # type: ignore[arg-type]
+        if noisy:
+            layers = [
+                NoisyLinear(one.in_features, one.out_features) if type(one) is nn.Linear else one for one in layers
+            ]
+        if self.atoms is not None:
+            self._start_near_zero(layers[-1], self.atoms)  # type: ignore[arg-type]
+        self.q_net = nn.Sequential(*layers, *([Dueling(n_actions)] if dueling else []))
+
+    @staticmethod
+    def _start_near_zero(layer: nn.Linear, atoms: th.Tensor) -> None:
+        """Begin with little mass on far atoms, where a little would swamp the mean."""
+        with th.no_grad():
+            layer.bias.view(-1, len(atoms)).sub_(th.log1p((atoms / 10) ** 2))
+
+    def outputs(self, obs: PyTorchObs) -> th.Tensor:
+        """`[N, A]` values, or `[N, A·atoms]` logits."""
+        return super().forward(obs)
+
+    def forward(self, obs: PyTorchObs) -> th.Tensor:
+        outputs = self.outputs(obs)
+        if self.atoms is None:
+            return outputs
+        return outputs.unflatten(1, (-1, len(self.atoms))).softmax(dim=2) @ self.atoms
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | self.options
+
+
+def q_network(module: sb3.QNetwork) -> tuple[Network, list[nn.Module]]:
+    """Maps observations to the outputs that a `Head` reads. Also returns the modules that it uses."""
+    parameters = ParameterVector(parameter for parameter in module.parameters() if parameter.requires_grad)
+    if type(module) in (QNetwork, sb3.QNetwork) and (
+        fast := derive(module, module.features_extractor, [module.q_net], parameters)
+    ):
+        return fast, [module]
+    forward = module.outputs if isinstance(module, QNetwork) and module.atoms is not None else module
+    return TorchNetwork(module, forward, parameters, train_mode=True), [module]

@@ -1,0 +1,73 @@
+"""Starting A3C's processes, hearing from them, and making sure that none is left."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import wait
+from types import ModuleType
+from typing import Any, Self
+
+from torch import multiprocessing
+
+from sb3_ext.policy_gradient.a3c_worker import Job, Report, SharedState, work
+
+
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    """A spawned process runs the user's script again if it can find it. Workers get all they need by cloudpickle."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+class WorkerPool:
+    def __init__(self, start_method: str) -> None:
+        self._context: Any = multiprocessing.get_context(start_method)
+        self._processes: list[Any] = []
+        self._connections: list[Any] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def start(self, recipe: bytes, shared: SharedState) -> None:
+        ours, theirs = self._context.Pipe()
+        process = self._context.Process(target=work, args=(theirs, recipe, shared), daemon=True)
+        with _main_hidden(), theirs:
+            process.start()
+        self._processes.append(process)
+        self._connections.append(ours)
+
+    def send(self, worker: int, job: Job) -> None:
+        with suppress(OSError):  # `receive` says what became of it.
+            self._connections[worker].send(job)
+
+    def receive(self) -> Iterator[tuple[int, Report]]:
+        """The next report of each worker that has one, waiting for at least one."""
+        for connection in wait(self._connections):
+            worker = self._connections.index(connection)
+            try:
+                report = self._connections[worker].recv()
+            except (EOFError, OSError):
+                self._processes[worker].join(5)
+                raise RuntimeError(
+                    f"A3C worker {worker} died with exit code {self._processes[worker].exitcode}"
+                ) from None
+            if isinstance(report, str):
+                # Bad data or a diverged update is a ValueError from every agent.
+                kind = ValueError if report.splitlines()[-1].startswith("ValueError") else RuntimeError
+                raise kind(f"A3C worker {worker} failed:\n{report}")
+            yield worker, report
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        try:
+            for connection in self._connections:
+                connection.close()  # A worker then closes its env and leaves.
+            for process in self._processes if error is None else ():
+                process.join(1)
+        finally:
+            for process in self._processes:
+                process.kill()
+            for process in self._processes:
+                process.join()
