@@ -7,14 +7,16 @@ import subprocess
 import sys
 import time
 
-import deep_cases
 import torch
 from threadpoolctl import threadpool_limits
 
+import deep_cases
 import report
+import tabular_cases
 
-COMPARISONS = {comparison.title: comparison for comparison in deep_cases.COMPARISONS}
+COMPARISONS = {comparison.title: comparison for comparison in deep_cases.COMPARISONS + tabular_cases.COMPARISONS}
 REPEATS = 3
+LONG_RUN = 8.0
 
 
 def timed(side):
@@ -27,12 +29,16 @@ def timed(side):
 def measure(side):
     """Units a second at the better thread count, and how much longer than that the first run took."""
     work, first = timed(side)
+    if (
+        first > LONG_RUN and (again := timed(side))[1] > LONG_RUN
+    ):  # Noise is lost in it, and none of these uses threads.
+        return {"rate": round(again[0] / again[1], 4), "startup": round(max(first - again[1], 0), 2)}
     rates = []
     for threads in (1, 2):
         torch.set_num_threads(threads)
         with threadpool_limits(threads):
             rates.append(statistics.median(done / seconds for done, seconds in (timed(side) for _ in range(REPEATS))))
-    return {"rate": round(max(rates), 4), "startup": round(max(first - work / min(rates), 0), 2)}
+    return {"rate": round(max(rates), 4), "startup": round(max(first - work / rates[-1], 0), 2)}
 
 
 def measure_apart(title, name):
@@ -57,7 +63,7 @@ def row(comparison, result):
         "; ".join(f"{name} {shown(name)}" for name in comparison.peers),
         "; ".join(f"{ratio:,.1f}× {name}" for name, ratio in ratios.items()),
         "; ".join(f"{want:,g}×" + ("" if ratios[name] >= want else " **missed**") for name, want in targets.items()),
-        f"{result['ours']['startup']:.1f} s; {result[fastest]['startup']:.1f} s",
+        "; ".join(f"{result[name]['startup']:.1f} s" for name in ("ours", fastest)),
     ]
 
 

@@ -6,10 +6,11 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from options import parse_options
-from sb3_ext import NPG, REINFORCE, Demonstrations, DQfD, Retrace
+from sb3_ext import NPG, REINFORCE, DQfD, Retrace
+from scripted import demonstrations
 
 options = parse_options(__doc__)
-scripted = Demonstrations.collect(lambda state: 2 if state[1] > 0 else 0, "MountainCar-v0", n_episodes=10, seed=0)
+scripted = demonstrations("MountainCar-v0")
 runs = [
     (REINFORCE, "CartPole-v1", 200_000, {}),
     (NPG, "CartPole-v1", 100_000, {}),

@@ -2,6 +2,7 @@
 
 from sb3_ext.gridworlds.pictures import LearningAnimation, plot_policy, record_gif
 from sb3_ext.gridworlds.vec_env import GridVecEnv
+from sb3_ext.imitation.bc import BC
 from sb3_ext.imitation.demonstrations import Demonstrations
 from sb3_ext.policy_gradient.a3c import A3C
 from sb3_ext.policy_gradient.acer import ACER
@@ -21,6 +22,7 @@ from sb3_ext.value_based.retrace import Retrace
 __all__ = [
     "A3C",
     "ACER",
+    "BC",
     "C51",
     "NPG",
     "REINFORCE",

@@ -17,6 +17,7 @@ QUICK = {
     "ActorCritic": {"n_steps": 8},
     "A3C": {"n_steps": 8, "n_workers": 1, "start_method": "fork"},
     "ACER": {"n_steps": 4, "learning_starts": 8, "buffer_size": 200, "replay_ratio": 1},
+    "BC": {"batch_size": 4},
     "NPG": {"n_steps": 16, "n_critic_updates": 1, "cg_max_steps": 3},
     **dict.fromkeys(
         ["Retrace", "Rainbow", "DoubleDQN", "DuelingDQN", "PrioritizedDQN", "C51", "NoisyDQN"], QUICK_REPLAY
@@ -26,7 +27,7 @@ QUICK = {
 
 
 def quick(name, env, policy="MlpPolicy", **kwargs):
-    if name == "DQfD" and "demonstrations" not in kwargs:
+    if name in ("DQfD", "BC") and "demonstrations" not in kwargs:
         env.action_space.seed(0)
         kwargs["demonstrations"] = sb3_ext.Demonstrations.collect(lambda _: env.action_space.sample(), env, 2, seed=0)
     return getattr(sb3_ext, name)(policy, env, **({"seed": 0, "device": "cpu"} | QUICK[name] | kwargs))

@@ -40,6 +40,11 @@ DIAGNOSTICS = {
 pytestmark = pytest.mark.parametrize("name", AGENTS)
 
 
+def needs_env_steps(name):
+    if name == "BC":
+        pytest.skip("it never steps its env")
+
+
 def trains(model, steps=40, **kwargs):
     before = weights(model)
     after = weights(model.learn(steps, **kwargs))
@@ -98,6 +103,8 @@ def test_an_offset_discrete_space_is_refused(name, env):
 
 @pytest.mark.parametrize("argument", [{"gamma": 1.5}, {"learning_rate": -1}, {"gamma": float("nan")}])
 def test_impossible_arguments_are_named(name, argument):
+    if name == "BC" and "gamma" in argument:
+        argument = {"held_out": argument["gamma"]}
     with pytest.raises(ValueError, match=f"{next(iter(argument))} must be a number in"):
         quick(name, Noise(), **argument)
 
@@ -189,6 +196,7 @@ def test_a_failed_save_leaves_the_old_file(name, tmp_path):
 
 
 def test_stock_callbacks_and_tensorboard(name, tmp_path):
+    needs_env_steps(name)
     model = quick(name, Noise(), tensorboard_log=str(tmp_path))
     evaluation = callbacks.EvalCallback(Monitor(Noise()), eval_freq=30, best_model_save_path=tmp_path, verbose=0)
     stock = [
@@ -210,8 +218,8 @@ def interrupt():
 
 @pytest.mark.parametrize("how", ["stop", "interrupt", "restart"])
 def test_resuming_stores_no_false_transition(name, how):
-    if name == "A3C":
-        pytest.skip("each learn starts new workers")
+    if name in ("A3C", "BC"):
+        pytest.skip("it keeps no steps between calls of learn")
     model = quick(name, Clock(9))
     try:
         model.learn(100, At(12, interrupt) if how == "interrupt" else At(12))
@@ -229,6 +237,7 @@ def test_resuming_stores_no_false_transition(name, how):
 
 @pytest.mark.parametrize("broken", ["reward", "observation"])
 def test_nan_from_the_env_is_named_before_weights_change(name, broken):
+    needs_env_steps(name)
     model = quick(name, Noise()).learn(20)
     before = weights(model)
     if broken == "reward":
@@ -241,6 +250,7 @@ def test_nan_from_the_env_is_named_before_weights_change(name, broken):
 
 
 def test_monitor_statistics_are_logged(name):
+    needs_env_steps(name)
     model = quick(name, Clock(3))
     logs = record_logs(model)
     model.learn(40, log_interval=1)

@@ -102,7 +102,7 @@ def test_a_model_saved_without_demonstrations_predicts_but_asks_for_them_to_lear
     model.demonstrations.save(tmp_path / "demos")
     loaded = DQfD.load(tmp_path / "model", Noise())
     assert_array_equal(weights(loaded), weights(model))
-    with pytest.raises(ValueError, match="Pass demonstrations= to load"):
+    with pytest.raises(ValueError, match="Pass demonstrations= to its constructor or to load"):
         loaded.learn(1)
     assert DQfD.load(tmp_path / "model", Noise(), demonstrations=tmp_path / "demos.npz").learn(1)._n_updates == 3
 

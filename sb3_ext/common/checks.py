@@ -52,7 +52,9 @@ def check_finite(name: str, values: Any, timestep: int) -> None:
             check_finite(f"{name} {key!r}", part, timestep)
         return
     values = np.asarray(values)
-    if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:
+    if values.dtype.kind != "f" or (values.size <= 32 and math.isfinite(sum(values.ravel().tolist()))):
+        return  # For a few numbers, Python is quicker than NumPy.
+    if not np.isfinite(values).all():
         raise ValueError(f"The env returned a NaN or infinite {name} at timestep {timestep}: {values}")
 
 

@@ -58,11 +58,19 @@ class Player:
         return actions
 
 
+class _KeepTruncation(gym.Wrapper):
+    """A `VecEnv` forgets that a time limit was reached if the episode terminated on the same step."""
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated, truncated, {**info, "truncated": truncated}
+
+
 def play(
     policy: Any, env: gym.Env | VecEnv, n_episodes: int, seed: int | None, deterministic: bool, max_episode_steps: int
 ) -> Iterator[Recording]:
     """The first `n_episodes` episodes to start, with raw observations and rewards even under `VecNormalize`."""
-    envs = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
+    envs = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: _KeepTruncation(env)])
     normalizer, player = unwrap_vec_normalize(envs), Player(policy, deterministic)
     if seed is not None:
         envs.seed(seed)
@@ -95,9 +103,8 @@ def play(
                     reached = _like(reached, final if normalizer is None else normalizer.unnormalize_obs(final))
                 terminated = dones[index] and not infos[index].get("TimeLimit.truncated", False)
                 over = dones[index] or len(episode.actions) + 1 >= max_episode_steps
-                episode.add(
-                    actions[index], rewards[index], reached, terminated, over and not terminated, reached_masks[index]
-                )
+                truncated = over and (not terminated or infos[index].get("truncated", False))
+                episode.add(actions[index], rewards[index], reached, terminated, truncated, reached_masks[index])
                 if over:
                     yield playing.pop(index)
 

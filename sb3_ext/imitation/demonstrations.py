@@ -1,20 +1,21 @@
 """Recorded episodes to learn from."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from pathlib import Path
+from itertools import compress
 from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.common.checks import check_count
 from sb3_ext.common.files import PathLike, atomic_writer, with_default_suffix
-from sb3_ext.imitation import npz
 from sb3_ext.imitation.collect import play
 from sb3_ext.imitation.episode import Episode, read_episode
+from sb3_ext.imitation.formats import buffers, detect, minari, npz
 
 
 def _layout(episode: Episode) -> dict[str, tuple[int, ...]]:
@@ -69,19 +70,66 @@ class Demonstrations:
         return cls(play(policy, env, n_episodes, seed, deterministic, max_episode_steps))
 
     @classmethod
-    def load(cls, path: PathLike) -> Self:
-        """Read a file that `save` wrote. Nothing in it is unpickled."""
-        path = Path(path) if Path(path).is_file() else with_default_suffix(path, ".npz")
+    def load(cls, source: PathLike, max_episode_steps: int | None = None) -> Self:
+        """Read our npz, a Minari dataset's id or folder, imitation's npz or folder, Stable-Baselines 2's npz, D4RL's
+        HDF5, or CSV. Nothing is unpickled or downloaded.
+
+        :param max_episode_steps: the env's time limit, for sources that record a timeout as a termination.
+        """
+        path = detect.locate(source)
         try:
-            arrays = npz.read_npz(path)
-            if npz.VERSION_KEY not in arrays:
-                raise ValueError(f"it is not a demonstrations file; its arrays are {sorted(arrays)}")
-            return cls(npz.from_arrays(arrays))
-        except ValueError as error:
-            raise ValueError(f"Cannot read {path}: {error}") from None
+            return cls(detect.read(path)).with_time_limit(max_episode_steps)
+        except (PermissionError, IsADirectoryError):
+            raise
+        except (ValueError, OSError, KeyError) as error:  # HDF5 and Arrow report damage as the last two.
+            raise ValueError(f"Cannot read {path}: {error}") from error
+
+    @classmethod
+    def from_replay_buffer(cls, buffer: ReplayBuffer) -> Self:
+        """From SB3's buffer or ours. An episode that is partly overwritten, or has not ended, is kept in part."""
+        return cls(buffers.read(buffer))
+
+    def to_minari(self, dataset_id: str, env: gym.Env | str, **metadata: Any) -> Any:
+        """Write a new local Minari dataset, and return it. `metadata` goes to `minari.create_dataset_from_buffers`."""
+        if self.episodes[0].rewards is None:
+            raise ValueError("Minari needs rewards, and these demonstrations have none")
+        return minari.write(self.episodes, dataset_id, env, **metadata)
+
+    def with_time_limit(self, max_episode_steps: int | None) -> Self:
+        """The same episodes, but a "termination" after just this many steps is read as the timeout that it was."""
+        if max_episode_steps is None:
+            return self
+        check_count("max_episode_steps", max_episode_steps)
+        return self._of(one.as_timed_out() if len(one) == max_episode_steps > 1 else one for one in self.episodes)
+
+    def filter(self, min_return: float = -np.inf, max_return: float = np.inf) -> Self:
+        """The episodes whose return lies in a range, ends included."""
+        returns = self.returns
+        if not (kept := (min_return <= returns) & (returns <= max_return)).any():
+            raise ValueError(f"No episode has a return from {min_return} to {max_return}, in {self}")
+        return self._of(compress(self.episodes, kept))
+
+    @classmethod
+    def _of(cls, episodes: Iterable[Episode]) -> Self:
+        """From episodes that are known to be sound and alike, without copying them."""
+        demonstrations = cls.__new__(cls)
+        demonstrations.episodes = list(episodes)
+        return demonstrations if demonstrations.episodes else cls([])
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """An `Episode` for an integer, and `Demonstrations` for a slice."""
+        return self._of(self.episodes[index]) if isinstance(index, slice) else self.episodes[index]
+
+    def __iter__(self) -> Iterator[Episode]:
+        return iter(self.episodes)
+
+    def __add__(self, other: "Demonstrations") -> Self:
+        return type(self)([*self, *other])
 
     def save(self, path: PathLike) -> None:
         """Write an `.npz` file. A failure part-way leaves an earlier file at `path` whole."""
+        if with_default_suffix(path, ".npz").suffix.lower() in (".csv", ".tsv", ".txt", ".hdf5", ".h5"):
+            raise ValueError(f"save() writes the .npz format, and {path} is named as another")
         with atomic_writer(path, ".npz") as file:
             np.savez_compressed(file, allow_pickle=False, **npz.to_arrays(self.episodes))
 
@@ -119,12 +167,16 @@ class Demonstrations:
 
 def as_demonstrations(source: Any) -> Demonstrations:
     """Whatever a user may pass as `demonstrations=`."""
+    if source is None:
+        raise ValueError("This model needs demonstrations. Pass demonstrations= to its constructor or to load().")
     if isinstance(source, Demonstrations):
         return source
     if isinstance(source, str | os.PathLike):
         return Demonstrations.load(source)
+    if hasattr(source, "iterate_episodes"):
+        return Demonstrations(minari.read_dataset(source))
     if isinstance(source, Iterable):
         return Demonstrations(source)
     raise TypeError(
-        f"demonstrations must be a Demonstrations, a path or a list of episodes, not {type(source).__name__}"
+        f"demonstrations must be a Demonstrations, a path, a Minari dataset or episodes, not {type(source).__name__}"
     )

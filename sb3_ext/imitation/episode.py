@@ -1,12 +1,12 @@
 """One recorded episode, checked for sense."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
-from sb3_ext.common.observations import join
+from sb3_ext.common.observations import join, select
 from sb3_ext.networks.network import Observations
 
 
@@ -34,6 +34,16 @@ class Episode:
             return NotImplemented
         mine, theirs = self.arrays(), other.arrays()
         return mine.keys() == theirs.keys() and all(np.array_equal(mine[name], theirs[name]) for name in mine)
+
+    def as_timed_out(self) -> "Episode":
+        """Truncated in place of terminated; a step shorter if the final observation is a mere repeat."""
+        if self.truncations[-1] or not self.terminations[-1]:
+            return self
+        parts = self.observations.values() if isinstance(self.observations, dict) else [self.observations]
+        kept = slice(-1 if all(np.array_equal(part[-1], part[-2]) for part in parts) else None)
+        steps = {name: select(value, kept) for name in FIELDS if (value := getattr(self, name)) is not None}
+        last = np.arange(len(self))[kept] == len(steps["actions"]) - 1
+        return replace(self, **steps | {"terminations": np.zeros_like(last), "truncations": last})  # type: ignore[arg-type]
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Every array by name. The parts of a Dict observation are named `observations/KEY`."""

@@ -57,13 +57,25 @@ def _fit(name: str, values: Any, space: spaces.Space) -> Any:
     return values.astype(space.dtype, copy=False)
 
 
-def _check_masks(masks: np.ndarray, episode: Episode, actions: np.ndarray, space: spaces.Space) -> None:
-    if not isinstance(space, spaces.Discrete) or masks.shape[1:] != (space.n,):
-        raise ValueError(f"action_masks have the shape {masks.shape[1:]}, but the env's action space is {space}")
-    if not (legal := masks[np.arange(len(actions)), actions]).all():
-        raise ValueError(f"the action at step {legal.argmin()} is forbidden by action_masks")
-    if not (masks[-1].any() or episode.terminations[-1]):
-        raise ValueError("action_masks leave no legal action in the last state")
+def _observation_rows(ends: np.ndarray) -> np.ndarray:
+    """Where each step's observation lies, when every episode has one more of them than steps."""
+    steps = np.arange(ends[-1] + 1)
+    return steps + np.searchsorted(ends, steps)
+
+
+def _fit_all(episodes: list[Episode], observation_space: spaces.Space, space: spaces.Space) -> tuple[Any, np.ndarray]:
+    observations = _fit("observations", join([one.observations for one in episodes], np.concatenate), observation_space)
+    actions = _fit("actions", np.concatenate([one.actions for one in episodes]), space)
+    if episodes[0].action_masks is not None:
+        masks = np.concatenate([one.action_masks for one in episodes])
+        if not isinstance(space, spaces.Discrete) or masks.shape[1:] != (space.n,):
+            raise ValueError(f"action_masks have the shape {masks.shape[1:]}, but the env's action space is {space}")
+        rows = _observation_rows(ends := np.cumsum(list(map(len, episodes))) - 1)
+        if not (legal := masks[rows, actions]).all():
+            raise ValueError(f"the action at step {legal.argmin()} is forbidden by action_masks")
+        if not (masks[rows[ends] + 1].any(1) | [one.terminations[-1] for one in episodes]).all():
+            raise ValueError("action_masks leave no legal action in the last state")
+    return observations, actions
 
 
 @dataclass
@@ -78,22 +90,19 @@ class Transitions:
 
     @classmethod
     def of(cls, demonstrations: Demonstrations, observation_space: spaces.Space, action_space: spaces.Space) -> Self:
-        observations, actions = [], []
-        for index, episode in enumerate(demonstrations.episodes):
-            try:
-                observations.append(_fit("observations", episode.observations, observation_space))
-                actions.append(_fit("actions", episode.actions, action_space))
-                if episode.action_masks is not None:
-                    _check_masks(episode.action_masks, episode, actions[-1], action_space)
-            except ValueError as error:
-                raise ValueError(f"The demonstrations do not fit the env: episode {index}: {error}") from None
-        return cls(
-            demonstrations.episodes,
-            join([select(episode, slice(-1)) for episode in observations], np.concatenate),
-            np.concatenate(actions),
-            np.cumsum(list(map(len, actions))) - 1,
-            join([select(episode, -1) for episode in observations]),
-        )
+        episodes = demonstrations.episodes
+        try:
+            observations, actions = _fit_all(episodes, observation_space, action_space)
+        except ValueError:
+            for index, episode in enumerate(episodes):  # One at a time is slow, so it serves only to name the culprit.
+                try:
+                    _fit_all([episode], observation_space, action_space)
+                except ValueError as error:
+                    raise ValueError(f"The demonstrations do not fit the env: episode {index}: {error}") from None
+            raise
+        ends = np.cumsum(list(map(len, episodes))) - 1
+        rows = _observation_rows(ends)
+        return cls(episodes, select(observations, rows), actions, ends, select(observations, rows[ends] + 1))
 
     def _joined(self, field: str) -> np.ndarray:
         return np.concatenate([getattr(episode, field) for episode in self.episodes])
@@ -108,7 +117,7 @@ class Transitions:
         steps["truncated"][self.ends] = ~steps["terminated"][self.ends]
         masks = None
         if self.episodes[0].action_masks is not None:
-            rows = np.arange(len(steps)) + np.searchsorted(self.ends, np.arange(len(steps)))
+            rows = _observation_rows(self.ends)
             masks = self._joined("action_masks")[rows[:, None] + [0, 1]]
             masks[steps["terminated"], 1] = True
         buffer.add_permanent(steps, self.observations, self.ends, self.finals, masks)

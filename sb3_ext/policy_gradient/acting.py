@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from torch import nn
 
-from sb3_ext.common.agent import Collector
+from sb3_ext.common.agent import Agent
 from sb3_ext.common.observations import as_batch
 from sb3_ext.networks.live import live
 from sb3_ext.networks.network import Network, Observations
@@ -17,7 +17,7 @@ from sb3_ext.ops.distributions import Distribution, softmax
 from sb3_ext.policy_gradient.networks import POLICIES, actor_network
 
 
-class ActorAgent(Collector):
+class ActorAgent(Agent):
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = dict(POLICIES)
     policy: ActorCriticPolicy
     _distribution: Distribution

@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
+from sb3_ext.common.agent import Collector
 from sb3_ext.common.checks import check_clipping, check_count, check_number, check_schedule, check_zero_based
 from sb3_ext.common.observations import select
 from sb3_ext.networks.live import live
@@ -23,7 +24,7 @@ from sb3_ext.policy_gradient.networks import action_distribution, critic_network
 from sb3_ext.policy_gradient.rollout import Rollout, StepBuffer
 
 
-class PolicyGradientAlgorithm(ActorAgent, OnPolicyAlgorithm):
+class PolicyGradientAlgorithm(ActorAgent, Collector, OnPolicyAlgorithm):
     """Collects `n_steps` steps from each env, then hands them to `_update`."""
 
     rollout_buffer: StepBuffer

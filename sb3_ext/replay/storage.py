@@ -110,6 +110,15 @@ def _gather(observations: np.ndarray, finals: np.ndarray, places: np.ndarray) ->
     return rows
 
 
+@compiled
+def _chain(successors: np.ndarray, firsts: np.ndarray, size: int) -> np.ndarray:
+    slots, count = np.empty(size, np.int64), 0
+    for slot in firsts:
+        while slot >= 0:
+            slots[count], slot, count = slot, successors[slot], count + 1
+    return slots
+
+
 def record_type(space: spaces.Space) -> np.dtype:
     """One observation as one record, so that the compiled loops can move any space as bytes."""
     parts = space.spaces if isinstance(space, spaces.Dict) else {"": space}
@@ -154,6 +163,12 @@ class Storage:
 
     def used_slots(self) -> np.ndarray:
         return np.r_[: self.n_filled, self.capacity : len(self.steps)]
+
+    def in_order_of_episode(self) -> np.ndarray:
+        """The used slots with linked steps together: the permanent ones, then the ring's from the oldest."""
+        slots = np.r_[self.capacity : len(self.steps), self.cursor : self.n_filled, : self.cursor]
+        successors = self.steps["successor"]
+        return _chain(successors, slots[~np.isin(slots, successors[slots])], len(slots))
 
     def _pack(self, observations: Any, rows: np.ndarray) -> None:
         records = rows.view(self._record)[:, 0]

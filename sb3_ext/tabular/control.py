@@ -12,7 +12,11 @@ from sb3_ext.tabular.policy import TabularPolicy
 
 
 class Control(Learner):
-    """ε falls linearly over `exploration_fraction` of a run, as in SB3's DQN, and does not climb back on resuming."""
+    """ε falls linearly over `exploration_fraction` of a run, as in SB3's DQN, and does not climb back on resuming.
+
+    :param exploration_initial_eps: None is 1 for the Q-learners. For the on-policy learners it is the final ε, since
+        their values depend on ε, and a falling step size is slow to forget those of an earlier one.
+    """
 
     RULE: ClassVar[int]
 
@@ -22,11 +26,14 @@ class Control(Learner):
         env: GymEnv | str | None,
         *args: Any,
         exploration_fraction: float = 0.5,
-        exploration_initial_eps: float = 1.0,
-        exploration_final_eps: float = 0.05,
+        exploration_initial_eps: float | None = None,
+        exploration_final_eps: float = 0.1,
         **kwargs: Any,
     ) -> None:
         self.exploration_fraction = exploration_fraction
+        if exploration_initial_eps is None:
+            off_policy = self.RULE in (rules.Q_LEARNING, rules.DOUBLE_Q_LEARNING)
+            exploration_initial_eps = 1.0 if off_policy else exploration_final_eps
         self.exploration_initial_eps = exploration_initial_eps
         self.exploration_final_eps = exploration_final_eps
         super().__init__(policy, env, *args, **kwargs)

@@ -181,11 +181,12 @@ class Learner(Collector, TabularAlgorithm):
         count_skipped(callback, n_steps, self.n_envs)
 
     def _catch_up(self) -> None:
-        """Bring what callbacks and logs can see up to the present step."""
+        """Show callbacks and logs the present stage of the schedules."""
         schedules = self._schedules
         self._stage = min((self._age - schedules.origin) // schedules.stride, len(schedules.rates) - 1)
         self.exploration_rate = schedules.epsilons.item(self._stage)
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        self._stage_end = schedules.origin + (self._stage + 1) * schedules.stride
 
     def dump_logs(self) -> None:
         self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")
@@ -229,7 +230,8 @@ class Learner(Collector, TabularAlgorithm):
                 self._take_compiled_steps(known, int(min(quiet, longest)), callback)
             else:
                 going = self._collect_step(env, callback)
-            self._catch_up()
+            if self._age >= self._stage_end:
+                self._catch_up()
             if log_interval and self._episode_num // log_interval > logged_episodes // log_interval:
                 logged_episodes = self._episode_num
                 self.dump_logs()

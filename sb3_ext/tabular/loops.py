@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_ext.ops.jit import inlined
-from sb3_ext.tabular.rules import Settings, Tables, advance, choose, uniform
+from sb3_ext.tabular.rules import Q_LEARNING, Settings, Tables, advance, choose, uniform
 from tabular_envs.sampling import draw_outcome, draw_start
 
 
@@ -95,7 +95,7 @@ def _normal(generator: np.ndarray) -> float:
 
 
 @inlined
-def learn_from_model(
+def _play(
     settings: Settings,
     tables: Tables,
     schedules: Schedules,
@@ -106,7 +106,6 @@ def learn_from_model(
     finished: Episodes,
     max_steps: int,
 ) -> tuple[int, int]:
-    """Up to `max_steps` steps of each env, or until `finished` is full. Returns the numbers of steps and episodes."""
     n_envs, n_actions, n_finished = len(actions), tables.legal.shape[1], 0
     epsilon, rate, stage_end = 0.0, 0.0, clock
     for step in range(max_steps):
@@ -120,7 +119,9 @@ def learn_from_model(
             state, action = playing.places[env], actions[env]
             row = np.uint64(state * n_actions + action)
             first, stop = dynamics.offsets[row], dynamics.offsets[row + np.uint64(1)]
-            outcome = np.uint64(draw_outcome(dynamics.probabilities, first, stop, uniform(dynamics.generator)))
+            outcome = np.uint64(first)
+            if stop - first > 1:
+                outcome = np.uint64(draw_outcome(dynamics.probabilities, first, stop, uniform(dynamics.generator)))
             reward, terminated = dynamics.rewards[outcome], dynamics.terminations[outcome]
             reached = int(dynamics.next_states[outcome]) + 0  # Widened to 64 bits.
             if len(dynamics.reward_noise):
@@ -151,3 +152,28 @@ def learn_from_model(
             playing.places[env] = next_state
         clock += n_envs
     return max_steps, n_finished
+
+
+@inlined
+def learn_from_model(
+    settings: Settings,
+    tables: Tables,
+    schedules: Schedules,
+    clock: int,
+    dynamics: Dynamics,
+    playing: Episodes,
+    actions: np.ndarray,
+    finished: Episodes,
+    max_steps: int,
+) -> tuple[int, int]:
+    """Up to `max_steps` steps of each env, or until `finished` is full. Returns the numbers of steps and episodes.
+
+    Each call below is the same loop, which the compiler then simplifies for the constants that it can see.
+    """
+    run = schedules, clock, dynamics, playing, actions, finished, max_steps
+    if settings.rule == Q_LEARNING and settings.trace_lambda == 0:
+        plain = Settings(Q_LEARNING, settings.gamma, 0.0, False, True, True)
+        if len(actions) == 1 and tables.legal.shape[1] == 4:
+            return _play(plain, tables, *run)
+        return _play(plain, tables, *run)
+    return _play(settings, tables, *run)

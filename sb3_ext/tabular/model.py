@@ -61,6 +61,32 @@ def _summarize(rows: Rows, rewards: np.ndarray, terminations: np.ndarray) -> tup
 
 
 @compiled
+def greedy_backup(
+    rows: Rows, rewards: np.ndarray, legal: np.ndarray, gamma: float, values: np.ndarray, chosen: Rows
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The Q-table, each state's best legal value, and that action's reward.
+
+    The best actions' rows are copied into `chosen` on the way, while they are in the cache.
+    """
+    n_actions, size, from_zero = len(rewards) // len(values), np.uint64(0), not values.any()
+    q_table, best, best_rewards = np.empty(len(rewards)), np.full(len(values), -np.inf), np.zeros(len(values))
+    for state in range(len(values)):
+        best_value, best_row = -np.inf, -1
+        for row in range(state * n_actions, (state + 1) * n_actions):
+            place = np.uint64(row)
+            q_table[place] = q_value = rewards[place] + (0.0 if from_zero else gamma * row_product(rows, row, values))
+            better = legal[place] & (q_value > best_value)
+            best_value, best_row = q_value if better else best_value, row if better else best_row
+        if best_row >= 0:
+            best[state], best_rewards[state] = best_value, rewards[best_row]
+            for entry in range(rows.offsets[best_row], rows.offsets[best_row + 1]):
+                chosen.columns[size], chosen.weights[size] = rows.columns[entry], rows.weights[entry]
+                size += np.uint64(1)
+        chosen.offsets[state + 1] = size
+    return q_table.reshape(len(values), n_actions), best, best_rewards
+
+
+@compiled
 def select_rows(rows: Rows, chosen: np.ndarray) -> Rows:
     """The chosen rows side by side in memory, without their zeros. A negative choice gives an empty row."""
     size: Any = 0

@@ -16,7 +16,7 @@ from scipy import sparse
 from sb3_ext.common.checks import check_choice, check_count, check_number
 from sb3_ext.ops.jit import compiled
 from sb3_ext.tabular.evaluation import can_reach, solve, solve_undiscounted, unbounded
-from sb3_ext.tabular.model import Model, Rows, as_matrix, best_of, row_product, select_rows
+from sb3_ext.tabular.model import Model, Rows, as_matrix, best_of, greedy_backup, row_product, select_rows
 from sb3_ext.tabular.undiscounted import REST, Endings
 from sb3_ext.tabular.wavefront import Wavefront
 from tabular_envs import FiniteMDP
@@ -72,6 +72,7 @@ class _Planner:
         self.endings = Endings(self.model) if gamma == 1 else None
         self.wavefront, self.typical_value = Wavefront.suited_to(self.model)
         self.values = np.zeros(mdp.n_states)
+        self.final_q_table: np.ndarray | None = None
         self.history: list[float] = []
         #: A Bellman residual below this puts the values within `tol`, with room for rounding.
         self.threshold = 0.5 * tol * (1 - gamma or 1e-3)
@@ -108,7 +109,8 @@ class _Planner:
         return best_of(q_table)[1]
 
     def solution(self, converged: bool) -> Solution:
-        values, q_table = self.values.copy(), self.model.q_table(self.values)
+        values = self.values.copy()
+        q_table = self.model.q_table(values) if self.final_q_table is None else self.final_q_table
         policy = self.greedy(q_table)
         if self.endings:
             values[self.endings.doomed] = q_table[self.model.by_state(self.endings.risky)] = -np.inf
@@ -156,24 +158,29 @@ class _Planner:
         def size(changes: np.ndarray) -> float:
             return float(np.ptp(changes) / 2 if shifts else np.abs(changes).max())
 
-        rounds = (
-            40 if evaluation_sweeps is None else min(10_000, 10**9 // (len(model.rows.columns) * evaluation_sweeps))
-        )
-        for _ in range(rounds):
-            _, best, policy = self.improved()
-            changes, self.values = best - self.values, best
+        def resting(values: np.ndarray) -> np.ndarray:
+            if self.endings:
+                values[self.endings.doomed | (self.endings.can_rest & (values < 0))] = 0
+            return values
+
+        n_entries = len(model.rows.columns)
+        # Pages that are never written take no memory.
+        chosen = Rows(np.zeros(model.n_states + 1, np.uint64), np.empty(n_entries, np.uint32), np.empty(n_entries))
+        for _ in range(40 if evaluation_sweeps is None else min(10_000, 10**9 // (n_entries * evaluation_sweeps))):
+            q_table, best, rewards = greedy_backup(model.rows, model.rewards, model.legal, gamma, self.values, chosen)
+            changes, self.values = resting(best) - self.values, best
             if (residual := size(changes)) <= max(self.threshold, self.noise()):
-                self.values += shifts and gamma / (1 - gamma) * (changes.max() + changes.min()) / 2
+                if shifts:
+                    shift = gamma / (1 - gamma) * (changes.max() + changes.min()) / 2
+                    self.values, self.final_q_table = self.values + shift, q_table + shift
                 self.report(np.abs(changes).max())
                 return True
-            if evaluation_sweeps != 1:
-                rows, rewards = self.follow(policy)
-                for _ in range((evaluation_sweeps or 50) - 1):
-                    previous, self.values = self.values, model.sweep(rows, rewards, self.values)
-                    if evaluation_sweeps is None and size(self.values - previous) < max(
-                        residual / 300, self.threshold / 2
-                    ):
-                        break
+            # A policy that is about to change again is not worth evaluating closely.
+            enough = max(residual * min(0.1, 3 * residual / (size(best) or 1)), self.threshold / 2)
+            for _ in range((evaluation_sweeps or 50) - 1):
+                previous, self.values = self.values, resting(model.sweep(chosen, rewards, self.values))
+                if evaluation_sweeps is None and size(self.values - previous) < enough:
+                    break
             self.report(np.abs(changes).max())
         return False
 

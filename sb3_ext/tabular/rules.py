@@ -62,7 +62,8 @@ def _value(tables: Tables, estimator: int, state: int, action: int) -> float:
 def _best_value(tables: Tables, estimator: int, state: int) -> float:
     best = -np.inf
     for action in range(tables.legal.shape[1]):
-        best = max(best, _value(tables, estimator, state, action))
+        value = _value(tables, estimator, state, action)
+        best = value if value > best else best
     return best
 
 
@@ -121,8 +122,11 @@ def _ratio(tables: Tables, state: int, action: int) -> float:
 
 @inlined
 def _step_size(rate: float, count: float) -> float:
-    """The count-based size starts at 1 and falls as count^−0.75: slowly enough to forget early targets."""
-    return rate if rate != COUNT_BASED else 1 / math.sqrt(math.sqrt(1 + (count - 1) / 10)) ** 3
+    """The count-based size starts at 1 and falls as count^−0.75, slowly enough to forget early targets."""
+    if rate != COUNT_BASED:
+        return rate
+    root = math.sqrt(np.float32(10) / np.float32(count + 9))  # Single precision halves the wait for the roots.
+    return np.float64(root * math.sqrt(root))
 
 
 @inlined

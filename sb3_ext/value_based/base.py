@@ -237,8 +237,9 @@ class ValueBasedAlgorithm(ValueBasedActing):
     def _next_outputs(self, online: Network, target: Network, successors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """At the given next states: the target network's outputs, and the Q-values that choose the action."""
         observations = self.replay_buffer.observations_at(successors, self._vec_normalize_env)
-        outputs = target(observations, self.noisy)
-        return outputs, self._head.q_values(online(observations, self.noisy) if self.double else outputs)
+        # Without noise, since the best of several noisy values is too high, and that error compounds.
+        outputs = target(observations)
+        return outputs, self._head.q_values(online(observations) if self.double else outputs)
 
     def _n_step_targets(self, online: Network, target: Network, windows: Windows, n_steps: int) -> np.ndarray:
         """Σ_{k<m} γ^k r_k + γ^m Q⁻(s_m, a*), for m = min(n_steps, the window's length)."""

@@ -57,14 +57,15 @@ class DQfD(ValueBasedAlgorithm):
         priority_beta: float = 0.6,
         **kwargs: Any,
     ) -> None:
-        if demonstrations is None and kwargs.get("_init_setup_model", True):
-            raise ValueError("DQfD needs demonstrations=: a Demonstrations object or the path of one")
+        if kwargs.get("_init_setup_model", True):
+            demonstrations = as_demonstrations(demonstrations)
         self.demonstrations: Demonstrations | None = demonstrations
         self.pretrain_steps = pretrain_steps
         self.margin = margin
         self.n_step_weight = n_step_weight
         self.margin_weight = margin_weight
         self.l2_weight = l2_weight
+        self._time_limit: int | None = None
         self._pretrained = False
         self._n_pretraining_updates = 0
         super().__init__(
@@ -89,15 +90,17 @@ class DQfD(ValueBasedAlgorithm):
             check_number(name, getattr(self, name), 0)
 
     def _transitions(self) -> Transitions:
-        if self.demonstrations is None:
-            raise ValueError("This model was saved without its demonstrations. Pass demonstrations= to load().")
         self.demonstrations = as_demonstrations(self.demonstrations)
-        return Transitions.of(self.demonstrations, self.observation_space, self.action_space)
+        if self.env is not None and self.env.has_attr("spec") and (spec := self.env.get_attr("spec", 0)[0]):
+            self._time_limit = spec.max_episode_steps
+        return Transitions.of(
+            self.demonstrations.with_time_limit(self._time_limit), self.observation_space, self.action_space
+        )
 
     def _prepare_buffer(self) -> None:
         super()._prepare_buffer()
-        if self.demonstrations is not None and not self.replay_buffer.storage.n_permanent:
-            self._transitions().protect_in(self.replay_buffer)
+        if self.demonstrations is not None:
+            self._require_demonstrations()
 
     def _targets(self, online: Network, target: Network, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
         return self._n_step_targets(online, target, windows, 1), self._n_step_targets(

@@ -33,7 +33,7 @@ class Window:
     def _handle_events(self) -> None:
         for event in pygame.event.get((pygame.WINDOWCLOSE, pygame.WINDOWEXPOSED)):
             for window in list(self._open):
-                if (own := window._window) is not None and getattr(event, "window", None) is own:
+                if (own := window._window) is getattr(event, "window", None) and own is not None:
                     own.flip()
                     if event.type == pygame.WINDOWCLOSE:
                         window.close()

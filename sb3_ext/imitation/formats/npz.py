@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext.common.checks import check_memory
 from sb3_ext.imitation.episode import Episode, has_final_row
+from sb3_ext.imitation.formats.common import check_size
 
 VERSION_KEY, VERSION = "sb3_ext_demonstrations", 1
-MAX_BYTES = 64 * 2**30
 
 
 def to_arrays(episodes: Sequence[Episode]) -> dict[str, np.ndarray]:
@@ -41,12 +40,6 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> Iterator[dict[str, Any]]:
         if keyed := {name.removeprefix(prefix): episode[name] for name in arrays if name.startswith(prefix)}:
             episode["observations"] = keyed
         yield episode
-
-
-def check_size(n_bytes: int) -> None:
-    if n_bytes > MAX_BYTES:
-        raise ValueError(f"it holds {n_bytes / 2**30:,.0f} GiB, and the limit is {MAX_BYTES // 2**30} GiB")
-    check_memory("it", n_bytes, "Split it into smaller files.")
 
 
 def read_npz(path: Path, unused: Collection[str] = ()) -> dict[str, np.ndarray]:

@@ -1,0 +1,54 @@
+"""Train on seeds that no setting was tuned on, and rewrite the table in docs/results.md."""
+
+import argparse
+import statistics
+import time
+
+import torch
+from joblib import Parallel, delayed
+from learning_cases import CASES
+
+import report
+
+
+def run(case, seed):
+    torch.set_num_threads(1)
+    start = time.perf_counter()
+    return round(CASES[case].score(seed), 1), time.perf_counter() - start
+
+
+def row(title, result):
+    case, median = CASES[title], statistics.median(result["scores"])
+    verdict = "" if case.target is None else f"≥ {case.target:g}" + ("" if median >= case.target else " **missed**")
+    return [
+        title,
+        f"{median:g}",
+        ", ".join(f"{score:g}" for score in result["scores"]),
+        verdict,
+        f"{result['seconds']:.0f} s",
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only the cases whose title holds one of these")
+    parser.add_argument("--jobs", type=int, default=2)
+    options = parser.parse_args()
+    chosen = [title for title in CASES if not options.words or any(word in title for word in options.words)]
+    runs = (delayed(run)(title, seed) for title in chosen for seed in range(CASES[title].n_seeds))
+    finished = Parallel(options.jobs, return_as="generator", batch_size=1)(runs)
+    for title in chosen:
+        scores, seconds = zip(*(next(finished) for _ in range(CASES[title].n_seeds)), strict=True)
+        result = {"scores": scores, "seconds": round(statistics.median(seconds), 1)}
+        print(" | ".join(row(title, result)), flush=True)
+        results = report.merged_results("learning", {title: result}, CASES)
+        report.write_table(
+            "results.md",
+            "learning",
+            ["Run", "Median", "Each seed", "Target", "Time a seed"],
+            [row(*item) for item in results.items()],
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""Minari datasets, through Minari. Nothing is ever downloaded."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from sb3_ext.imitation.episode import Episode
+from sb3_ext.imitation.formats.common import check_size, optional, require
+from sb3_ext.replay.storage import record_type
+
+
+def folder_of(dataset_id: str) -> Path:
+    optional("minari", "minari")
+    folder = Path(optional("minari.storage", "minari").get_dataset_path(dataset_id))
+    if not (folder / "data").is_dir():
+        raise FileNotFoundError(
+            f"{dataset_id} is neither a file nor a local Minari dataset. Try: minari download {dataset_id}"
+        )
+    return folder
+
+
+def read_folder(folder: Path) -> Iterable[Any]:
+    # Without the spaces, Minari would import and run whatever entry point the file names.
+    require(
+        json.loads((folder / "metadata.json").read_text("utf-8")), "observation_space", "action_space", "data_format"
+    )
+    return read_dataset(optional("minari", "minari").MinariDataset(folder))
+
+
+def read_dataset(dataset: Any) -> Iterable[Any]:
+    step = sum(record_type(space).itemsize for space in (dataset.observation_space, dataset.action_space))
+    check_size(int(dataset.total_steps) * step)
+    return dataset.iterate_episodes()
+
+
+def write(episodes: Sequence[Episode], dataset_id: str, env: Any, **metadata: Any) -> Any:
+    minari, buffers = optional("minari", "minari"), optional("minari.data_collector", "minari")
+    names = "observations", "actions", "rewards", "terminations", "truncations"
+    buffer = [buffers.EpisodeBuffer(**{name: getattr(episode, name) for name in names}) for episode in episodes]
+    # By default Minari stores images as JPEG, which loses detail.
+    return minari.create_dataset_from_buffers(dataset_id, buffer, env, **{"jpeg_encoding": False} | metadata)
