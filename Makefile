@@ -18,6 +18,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py $(ONLY)
+	$(if $(ONLY),,$(BIN)/python benchmarks/scale.py)
 
 learning: $(VENV)/.bench
 	$(BIN)/python benchmarks/learning.py $(ONLY)

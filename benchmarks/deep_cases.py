@@ -184,6 +184,6 @@ COMPARISONS = [
         1.7,
     ),
     Comparison("BC, batch 64", "samples", learning("sb3_ext.BC", 320_000), {"SB3's policy": torch_cloning}, 3),
-    Comparison("`predict`, DQN family", "calls", predicting("sb3_ext.DoubleDQN"), {"SB3 DQN": predicting(DQN)}, 4),
+    Comparison("`predict`, DQN family", "calls", predicting("sb3_ext.Retrace"), {"SB3 DQN": predicting(DQN)}, 4),
     Comparison("`predict`, policy gradient", "calls", predicting("sb3_ext.NPG"), {"SB3 PPO": predicting(PPO)}, 4),
 ]

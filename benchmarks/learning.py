@@ -6,9 +6,9 @@ import time
 
 import torch
 from joblib import Parallel, delayed
-from learning_cases import CASES
 
 import report
+from learning_cases import CASES
 
 
 def run(case, seed):

@@ -13,8 +13,12 @@ from threadpoolctl import threadpool_limits
 import deep_cases
 import report
 import tabular_cases
+import wide_cases
 
-COMPARISONS = {comparison.title: comparison for comparison in deep_cases.COMPARISONS + tabular_cases.COMPARISONS}
+COMPARISONS = {
+    comparison.title: comparison
+    for comparison in deep_cases.COMPARISONS + tabular_cases.COMPARISONS + wide_cases.COMPARISONS
+}
 REPEATS = 3
 LONG_RUN = 8.0
 
@@ -43,10 +47,38 @@ def measure(side):
 
 def measure_apart(title, name):
     """In a process of its own, so that no side inherits another's thread pools or caches."""
-    result = subprocess.run(
-        [sys.executable, __file__, "--side", title, name], stdout=subprocess.PIPE, check=True, text=True
-    )
+    result = subprocess.run([sys.executable, __file__, "--side", title, name], capture_output=True, text=True)
+    if result.returncode:
+        raise SystemExit(result.stderr)
     return json.loads(result.stdout.splitlines()[-1])
+
+
+def ratios_and_targets(comparison, result):
+    fastest = max(comparison.peers, key=lambda name: result[name]["rate"])
+    targets = comparison.target if isinstance(comparison.target, dict) else {fastest: comparison.target}
+    return {name: result["ours"]["rate"] / result[name]["rate"] for name in targets}, targets
+
+
+def draw_chart(results):
+    import matplotlib.pyplot as plt
+
+    bars = []
+    for title, result in results.items():
+        ratios, targets = ratios_and_targets(COMPARISONS[title], result)
+        bars += [(f"{title.replace('`', '')} / {name}", ratios[name], targets[name]) for name in targets]
+    labels, ratios, targets = zip(*bars, strict=True)
+    figure, panel = plt.subplots(figsize=(10, 0.23 * len(bars) + 1), layout="constrained")
+    colors = ["#0072B2" if ratio >= target else "#D55E00" for _, ratio, target in bars]
+    panel.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colors)
+    panel.plot(targets, labels, "k|", markersize=11)
+    panel.set(
+        xscale="log",
+        xlabel="times the peer's speed; a tick is the target, and orange misses it",
+        ylim=(len(bars) - 0.5, -0.5),
+    )
+    panel.tick_params(labelsize=8)
+    figure.savefig(report.ROOT / "docs" / "images" / "speed.png", dpi=90)
+    plt.close(figure)
 
 
 def row(comparison, result):
@@ -54,9 +86,8 @@ def row(comparison, result):
         rate = result[name]["rate"]
         return f"{1 / rate:.3g} s" if comparison.unit == "seconds" else f"{rate:,.0f}"
 
-    fastest = max(comparison.peers, key=lambda name: result[name]["rate"])
-    targets = comparison.target if isinstance(comparison.target, dict) else {fastest: comparison.target}
-    ratios = {name: result["ours"]["rate"] / result[name]["rate"] for name in targets}
+    ratios, targets = ratios_and_targets(comparison, result)
+    fastest = min(ratios, key=ratios.get)
     return [
         comparison.title,
         shown("ours") + ("" if comparison.unit == "seconds" else f" {comparison.unit}/s"),
@@ -74,13 +105,14 @@ def main():
     options = parser.parse_args()
     if options.side:
         comparison = COMPARISONS[options.side[0]]
-        print(json.dumps(measure((comparison.peers | {"ours": comparison.ours})[options.side[1]])))
+        print("\n" + json.dumps(measure((comparison.peers | {"ours": comparison.ours})[options.side[1]])))
         return
     for title, comparison in COMPARISONS.items():
         if not options.words or any(word in title for word in options.words):
             result = {name: measure_apart(title, name) for name in ("ours", *comparison.peers)}
             print(" | ".join(row(comparison, result)), flush=True)
             results = report.merged_results("speed", {title: result}, COMPARISONS)
+            draw_chart(results)
             header = ["Work", "sb3-ext", "Peers", "Ratio", "Target", "Start-up: ours; fastest peer"]
             report.write_table(
                 "performance.md", "speed", header, [row(COMPARISONS[key], results[key]) for key in results]

@@ -65,10 +65,11 @@ def rewards_of(mdp):
     return np.add.reduceat(mdp.probabilities * mdp.rewards, mdp.offsets[:-1])
 
 
-def matrix_of(mdp):
-    """Without termination, which changes nothing here: the goal absorbs and pays nothing."""
+def matrix_of(mdp, terminating=False):
+    """Leaving termination out changes nothing in a grid, whose goal absorbs and pays nothing."""
+    chances = mdp.probabilities * ~(mdp.terminations & terminating)
     shape = mdp.n_states * mdp.n_actions, mdp.n_states
-    matrix = sparse.csr_matrix((mdp.probabilities, mdp.next_states, mdp.offsets), shape, copy=True)
+    matrix = sparse.csr_matrix((chances, mdp.next_states, mdp.offsets), shape, copy=True)
     matrix.sum_duplicates()
     return matrix
 

@@ -7,12 +7,14 @@ from sb3_ext import Demonstrations
 
 
 def demonstrations(env_id, noise=0.0, seed=0, n_episodes=10):
-    """MountainCar by pushing along the velocity, or LunarLander by Gymnasium's heuristic; a share `noise` is random."""
+    """For CartPole, MountainCar or LunarLander. A share `noise` of the actions is random."""
     env, rng = gym.make(env_id), np.random.default_rng(seed)
 
     def act(state):
         if rng.random() < noise:
             return rng.integers(env.action_space.n)
+        if env_id == "CartPole-v1":
+            return int(state[2] + state[3] > 0)
         if env_id == "MountainCar-v0":
             return 2 if state[1] > 0 else 0
         return gym.envs.box2d.lunar_lander.heuristic(env, state)

@@ -185,7 +185,7 @@ def test_noise_varies_collection_but_not_evaluation():
     assert len(set(model.replay_buffer.actions[:100].ravel())) > 1
     assert len({model.predict(observations)[0].item() for _ in range(50)}) > 1
     assert len({model.predict(observations, deterministic=True)[0].item() for _ in range(50)}) == 1
-    assert_allclose(model.q_net.q_net[2].weight_sigma.detach(), 0.5 / 8)
+    assert_allclose(model.q_net.q_net[2].weight_sigma.detach(), 0.5 / 128**0.5)
 
 
 @pytest.mark.parametrize(

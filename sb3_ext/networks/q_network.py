@@ -34,10 +34,11 @@ class QNetwork(sb3.QNetwork):
         n_actions, layers = int(self.action_space.n), list(self.q_net)
         if dueling or atoms is not None:
             layers[-1] = nn.Linear(layers[-1].in_features, (n_actions + dueling) * len(atoms or [0]))  # type: ignore[arg-type]
-        if noisy:
-            layers = [
-                NoisyLinear(one.in_features, one.out_features) if type(one) is nn.Linear else one for one in layers
-            ]
+        # As in the paper, the layer that reads the observation stays exact, if there is another to be noisy.
+        first_noisy = int(len(layers) > 1 and not list(self.features_extractor.parameters()))
+        for index, layer in enumerate(layers):
+            if noisy and index >= first_noisy and type(layer) is nn.Linear:
+                layers[index] = NoisyLinear(layer.in_features, layer.out_features)
         if self.atoms is not None:
             self._start_near_zero(layers[-1], self.atoms)  # type: ignore[arg-type]
         self.q_net = nn.Sequential(*layers, *([Dueling(n_actions)] if dueling else []))

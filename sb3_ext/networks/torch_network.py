@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BaseModel
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
 
 from sb3_ext.networks.modules import NoisyLinear
 from sb3_ext.networks.network import Network, Observations, Tape
@@ -63,7 +64,14 @@ class TorchNetwork(Network):
     ) -> None:
         self._module, self._forward, self.parameters, self._train_mode = module, forward, parameters, train_mode
         self._device = module.device
+        # Convolutions are much faster with the channels last in memory, but a custom extractor may assume otherwise.
+        extractors = [part for part in module.modules() if isinstance(part, BaseFeaturesExtractor)]
+        self._channels_last = bool(extractors) and all(type(part) is NatureCNN for part in extractors)
         self._noisy_layers = [layer for layer in module.modules() if isinstance(layer, NoisyLinear)]
+
+    def inputs(self, observations: Observations) -> Any:
+        tensors = as_tensors(observations, self._device)
+        return tensors.contiguous(memory_format=th.channels_last) if self._channels_last else tensors
 
     def _run(self, observations: Observations, noisy: bool, train_mode: bool) -> th.Tensor:
         if self._module.training != train_mode:
@@ -71,7 +79,7 @@ class TorchNetwork(Network):
         try:
             for layer in self._noisy_layers if noisy else ():
                 layer.noise = layer.draw_noise()
-            return self._forward(as_tensors(observations, self._device))
+            return self._forward(self.inputs(observations))
         finally:
             for layer in self._noisy_layers:
                 layer.noise = None

@@ -41,7 +41,7 @@ class REINFORCE(EpisodicAlgorithm):
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str | None,
-        learning_rate: float | Schedule = 3e-3,
+        learning_rate: float | Schedule = 2e-3,
         n_episodes: int = 4,
         gamma: float = 0.99,
         baseline: str = "optimal",

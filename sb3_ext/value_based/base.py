@@ -5,9 +5,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
-from stable_baselines3.common.utils import polyak_update
+from stable_baselines3.common.utils import LinearSchedule, polyak_update
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
@@ -35,6 +37,7 @@ class ValueBasedAlgorithm(ValueBasedActing):
 
     An update draws windows, forms targets, takes a weighted step on their loss, and renews the priorities.
 
+    :param learning_rate: None falls linearly from `PEAK_LEARNING_RATE` to a fiftieth of it, or on images is SB3's 1e-4.
     :param n_steps: length of the replayed windows.
     :param exploration_initial_eps: None is 1, or 0 with `noisy`.
     :param exploration_final_eps: None is 0.05, or 0 with `noisy`.
@@ -50,6 +53,7 @@ class ValueBasedAlgorithm(ValueBasedActing):
     The other arguments are those of SB3's `DQN`.
     """
 
+    PEAK_LEARNING_RATE = 1.5e-3
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": MlpPolicy,
         "CnnPolicy": CnnPolicy,
@@ -60,7 +64,7 @@ class ValueBasedAlgorithm(ValueBasedActing):
         self,
         policy: str | type[DQNPolicy],
         env: GymEnv | str | None,
-        learning_rate: float | Schedule = 1e-3,
+        learning_rate: float | Schedule | None = None,
         buffer_size: int = 100_000,
         learning_starts: int = 1000,
         batch_size: int = 64,
@@ -113,7 +117,7 @@ class ValueBasedAlgorithm(ValueBasedActing):
         super().__init__(
             policy,
             env,  # type: ignore[arg-type]
-            learning_rate=learning_rate,
+            learning_rate=learning_rate,  # type: ignore[arg-type]
             buffer_size=buffer_size,
             learning_starts=learning_starts,
             batch_size=batch_size,
@@ -163,7 +167,16 @@ class ValueBasedAlgorithm(ValueBasedActing):
             return signed_log_atoms(self.n_atoms, SUPPORT_LIMIT, SUPPORT_RESOLUTION)
         return np.linspace(self.v_min, self.v_max, self.n_atoms)
 
+    def _default_learning_rate(self) -> float | Schedule:
+        space = self.observation_space
+        parts = space.values() if isinstance(space, spaces.Dict) else [space]
+        if any(is_image_space(part, normalized_image=True) for part in parts):
+            return 1e-4
+        return LinearSchedule(self.PEAK_LEARNING_RATE, self.PEAK_LEARNING_RATE / 50, 1.0)
+
     def _setup_model(self) -> None:
+        if self.learning_rate is None:
+            self.learning_rate = self._default_learning_rate()
         self._check_arguments()
         self._head = CategoricalHead(self._atoms()) if self.distributional else ScalarHead()
         atoms = self._atoms().tolist() if self.distributional else None

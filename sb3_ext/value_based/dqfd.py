@@ -35,6 +35,9 @@ class DQfD(ValueBasedAlgorithm):
     The other arguments are those of `ValueBasedAlgorithm`.
     """
 
+    # Large steps are what lets it leave the demonstrator's habits behind.
+    PEAK_LEARNING_RATE = 1e-2
+
     def __init__(
         self,
         policy: str | type[DQNPolicy],
@@ -48,6 +51,8 @@ class DQfD(ValueBasedAlgorithm):
         l2_weight: float = 1e-5,
         n_steps: int = 10,
         learning_starts: int = 0,
+        train_freq: int | tuple[int, str] = 1,
+        target_update_interval: int = 500,
         exploration_initial_eps: float = 0.01,
         exploration_final_eps: float = 0.01,
         double: bool = True,
@@ -73,6 +78,8 @@ class DQfD(ValueBasedAlgorithm):
             env,
             n_steps=n_steps,
             learning_starts=learning_starts,
+            train_freq=train_freq,
+            target_update_interval=target_update_interval,
             exploration_initial_eps=exploration_initial_eps,
             exploration_final_eps=exploration_final_eps,
             double=double,

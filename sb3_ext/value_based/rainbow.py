@@ -12,23 +12,32 @@ class Rainbow(ValueBasedAlgorithm):
 
     PRESET: ClassVar[dict[str, Any]] = dict.fromkeys(SWITCHES, True) | {"n_steps": 3}
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **self.PRESET | kwargs)
+    def __init__(self, policy: Any, env: Any, learning_rate: Any = None, **kwargs: Any) -> None:
+        super().__init__(policy, env, learning_rate, **self.PRESET | kwargs)
 
 
-class DoubleDQN(Rainbow):
+class _OneStepScalar(Rainbow):
+    """One-step scalar targets diverge easily on old exploratory data, hence a short memory and wide layers."""
+
+    def __init__(self, policy: Any, env: Any, *args: Any, buffer_size: int = 10_000, **kwargs: Any) -> None:
+        if policy in ("MlpPolicy", "MultiInputPolicy"):
+            kwargs["policy_kwargs"] = {"net_arch": [128, 128]} | (kwargs.get("policy_kwargs") or {})
+        super().__init__(policy, env, *args, buffer_size=buffer_size, **kwargs)
+
+
+class DoubleDQN(_OneStepScalar):
     """The online network picks the next action, and the target network values it (van Hasselt et al. 2016)."""
 
     PRESET: ClassVar = {"double": True}
 
 
-class DuelingDQN(Rainbow):
+class DuelingDQN(_OneStepScalar):
     """Q is a state's value plus each action's advantage (Wang et al. 2016)."""
 
     PRESET: ClassVar = {"dueling": True}
 
 
-class PrioritizedDQN(Rainbow):
+class PrioritizedDQN(_OneStepScalar):
     """Surprising steps are replayed more often (Schaul et al. 2016)."""
 
     PRESET: ClassVar = {"prioritized": True}
@@ -40,7 +49,7 @@ class C51(Rainbow):
     PRESET: ClassVar = {"distributional": True}
 
 
-class NoisyDQN(Rainbow):
+class NoisyDQN(_OneStepScalar):
     """Explores through learned noise on its weights (Fortunato et al. 2018)."""
 
     PRESET: ClassVar = {"noisy": True}

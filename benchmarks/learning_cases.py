@@ -1,0 +1,125 @@
+"""What benchmarks/learning.py trains. Unless a title says otherwise, every argument is at its default."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+import sb3_ext
+from sb3_ext.tabular import policy_evaluation
+from stable_baselines3.common.utils import LinearSchedule
+from tabular_cases import matrix_of, rewards_of
+from tabular_envs import FiniteMDP
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
+from scripted import demonstrations
+
+CART, CAR, LANDER, PENDULUM = "CartPole-v1", "MountainCar-v0", "LunarLander-v3", "Pendulum-v1"
+GRIDS = ["Corners", "Windy", "Cliff", "DynaMaze", "FourRooms", "RussellNorvig", "RandomWalk", "MaximizationBias"]
+TABULAR_ENVS = [*(f"Grid/{name}-v0" for name in GRIDS), "FrozenLake8x8-v1", "Taxi-v4"]
+#: RL Zoo's settings for DQN on MountainCar.
+ZOO_DQN = {"learning_rate": 4e-3, "batch_size": 128, "buffer_size": 10_000, "learning_starts": 1000, "gamma": 0.98}
+ZOO_DQN |= {"target_update_interval": 600, "train_freq": 16, "gradient_steps": 8, "exploration_fraction": 0.2}
+ZOO_DQN |= {"exploration_final_eps": 0.07, "policy_kwargs": {"net_arch": [256, 256]}}
+
+
+@dataclass
+class Case:
+    score: Callable[[int], float]
+    target: float | None = None
+    n_seeds: int = 5
+
+
+def final_score(name, env_id, n_steps, seed, noise=0.0, **arguments):
+    if name in ("DQfD", "BC"):
+        arguments["demonstrations"] = demonstrations(env_id, noise, seed)
+    model = (DQN if name == "DQN" else getattr(sb3_ext, name))(
+        "MlpPolicy", env_id, seed=seed, device="cpu", **arguments
+    )
+    return evaluate_policy(model.learn(n_steps), make_vec_env(env_id, 10, seed=10_000 + 10 * seed), 20)[0]
+
+
+def demonstrator_score(env_id, noise, seed):
+    return demonstrations(env_id, noise, seed).returns.mean()
+
+
+def thousands_of_steps_to_solve(name, seed):
+    envs = make_vec_env(CART, 10, seed=10_000 + 10 * seed)
+    stop = EvalCallback(envs, StopTrainingOnRewardThreshold(475), n_eval_episodes=20, eval_freq=1000, verbose=0)
+    return getattr(sb3_ext, name)("MlpPolicy", CART, seed=seed, device="cpu").learn(200_000, stop).num_timesteps / 1000
+
+
+def share_of_optimum(name, env_id, n_steps, seed):
+    """Exactly, from the start states. On-policy learners are held to the best ε-greedy policy."""
+    model, mdp = getattr(sb3_ext, name)("TabularPolicy", env_id, seed=seed), FiniteMDP.from_env(gym.make(env_id))
+    model.learn(n_steps)
+    model.exploration_rate = epsilon = 0 if "QLearning" in name else model.exploration_rate
+    legal, values, rewards = model.policy.table("legal"), np.zeros(mdp.n_states), rewards_of(mdp)
+    going_on = matrix_of(mdp, terminating=True)
+    for _ in range(2500):
+        q_table = (rewards + model.gamma * (going_on @ values)).reshape(legal.shape)
+        values = (1 - epsilon) * q_table.max(1, where=legal, initial=-np.inf) + epsilon * q_table.mean(1, where=legal)
+    learned = policy_evaluation(mdp, model.action_probabilities(np.arange(mdp.n_states)), model.gamma)
+    best, got = mdp.initial_distribution @ values, mdp.initial_distribution @ learned
+    return 100 * (1 - (best - got) / max(abs(best), 1e-3))
+
+
+def worst_share(name, n_steps, seed):
+    return min(share_of_optimum(name, env_id, n_steps, seed) for env_id in TABULAR_ENVS)
+
+
+def run(name, env_id, n_steps, target=None, note="", **arguments):
+    title = f"{name}, {env_id}, {n_steps // 1000}k {'samples' if name == 'BC' else 'steps'}{note and ', '}{note}"
+    return {title: Case(partial(final_score, name, env_id, n_steps, **arguments), target)}
+
+
+CASES = {}
+for agent in ("REINFORCE", "OffPolicyREINFORCE", "ActorCritic", "A3C"):
+    CASES |= run(agent, CART, 200_000, 475)
+for agent in (
+    "NPG",
+    "LagrangianPG",
+    "ACER",
+    "Retrace",
+    "Rainbow",
+    "DoubleDQN",
+    "DuelingDQN",
+    "PrioritizedDQN",
+    "C51",
+    "NoisyDQN",
+    "DQfD",
+    "BC",
+):
+    CASES |= run(agent, CART, 100_000, 475)
+for agent in ("REINFORCE", "OffPolicyREINFORCE"):
+    CASES[f"{agent}, thousands of steps until it first scores 475 on {CART}"] = Case(
+        partial(thousands_of_steps_to_solve, agent)
+    )
+CASES |= run("NPG", PENDULUM, 0, note="untrained") | run("NPG", PENDULUM, 100_000) | run("REINFORCE", PENDULUM, 500_000)
+NPG_PENDULUM = {"n_steps": 1024, "gamma": 0.9, "n_critic_updates": 20, "target_kl": LinearSchedule(0.03, 0.002, 1)}
+CASES |= run("NPG", PENDULUM, 100_000, -200, "with the settings on its page", **NPG_PENDULUM)
+CASES |= run("DQfD", CAR, 20_000, -130) | run("DQN", CAR, 20_000, note="SB3 with RL Zoo's settings", **ZOO_DQN)
+CASES |= run("DQfD", CAR, 30_000, -110) | run("DQfD", LANDER, 25_000, 200)
+for env_id, n_steps in ((CAR, 30_000), (LANDER, 25_000)):
+    CASES[f"The scripted demonstrator, {env_id}, 30% random actions"] = Case(partial(demonstrator_score, env_id, 0.3))
+    CASES |= run("BC", env_id, 300_000, note="from those", noise=0.3) | run(
+        "DQfD", env_id, n_steps, note="from those", noise=0.3
+    )
+for agent, millions in [
+    ("QLearning", 5),
+    ("DoubleQLearning", 5),
+    ("SARSA", 10),
+    ("ExpectedSARSA", 10),
+    ("MonteCarlo", 30),
+]:
+    CASES[f"{agent}, {millions}M steps, % of the optimum on the worst of ten envs"] = Case(
+        partial(worst_share, agent, millions * 10**6), 99
+    )
