@@ -12,10 +12,10 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.utils import LinearSchedule
 
 import sb3_ext
 from sb3_ext.tabular import policy_evaluation
-from stable_baselines3.common.utils import LinearSchedule
 from tabular_cases import matrix_of, rewards_of
 from tabular_envs import FiniteMDP
 

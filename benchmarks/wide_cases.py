@@ -48,11 +48,9 @@ def value_based(title, n_steps, **settings):
     )
 
 
-def natural(title, n_steps, **settings):
+def natural(title, total, **settings):
     settings = ROLLOUT | {"n_steps": 1024} | settings
-    return case(
-        f"NPG, {title}", learning("sb3_ext.NPG", n_steps, **settings), "TRPO", learning(TRPO, n_steps, **settings)
-    )
+    return case(f"NPG, {title}", learning("sb3_ext.NPG", total, **settings), "TRPO", learning(TRPO, total, **settings))
 
 
 def watched(name, **settings):

@@ -1,11 +1,12 @@
 """NumPy counterparts of torch layers. They own no weights: they read and write views of the live ones."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from copy import copy
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, ndtr
 from torch import nn
 
 from sb3_ext.networks import modules
@@ -155,6 +156,10 @@ def activation(module: nn.Module) -> Activation | None:
         return Activation(
             lambda x: np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0)),
             lambda x, y, v: np.where(x > 0, v, v * (y + alpha)),
+        )
+    if type(module) is nn.GELU and module.approximate == "none":
+        return Activation(
+            lambda x: x * ndtr(x), lambda x, y, v: v * (ndtr(x) + x * np.exp(-x * x / 2) / math.sqrt(math.tau))
         )
     if type(module) is nn.SiLU:
         return Activation(lambda x: x * expit(x), lambda x, y, v: v * (y + expit(x) * (1 - y)))

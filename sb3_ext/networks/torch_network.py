@@ -71,7 +71,7 @@ class TorchNetwork(Network):
 
     def inputs(self, observations: Observations) -> Any:
         tensors = as_tensors(observations, self._device)
-        return tensors.contiguous(memory_format=th.channels_last) if self._channels_last else tensors
+        return tensors.to(th.float32, memory_format=th.channels_last) if self._channels_last else tensors
 
     def _run(self, observations: Observations, noisy: bool, train_mode: bool) -> th.Tensor:
         if self._module.training != train_mode:

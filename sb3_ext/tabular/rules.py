@@ -83,6 +83,19 @@ def _any_above(tables: Tables, estimator: int, state: int, floor: float) -> int:
 
 
 @inlined
+def _epsilon_greedy(tables: Tables, estimator: int, state: int, epsilon: float) -> tuple[int, float]:
+    """An action, with ties broken at random, and the best value."""
+    best, runner_up, action = -np.inf, -np.inf, 0
+    for other in range(tables.legal.shape[1]):
+        value = _value(tables, estimator, state, other)
+        runner_up = max(runner_up, value if value < best else best)
+        best, action = value if value > best else best, other if value > best else action
+    if uniform(tables.generator) < epsilon:
+        return _any_above(tables, estimator, state, -1.7e308), best
+    return _any_above(tables, estimator, state, best) if runner_up == best else action, best
+
+
+@inlined
 def _chance(tables: Tables, policy: np.ndarray, state: int, action: int) -> float:
     """A fixed policy's probability once masked actions are taken out; uniform if that leaves nothing."""
     total, count = 0.0, 0
@@ -101,8 +114,7 @@ def choose(settings: Settings, tables: Tables, state: int, epsilon: float) -> in
             chosen, left = action if chance > 0 and left >= 0 else chosen, left - chance
         return chosen
     estimator = -1 if settings.rule == DOUBLE_Q_LEARNING else 0
-    floor = -1.7e308 if uniform(tables.generator) < epsilon else _best_value(tables, estimator, state)
-    return _any_above(tables, estimator, state, floor)
+    return _epsilon_greedy(tables, estimator, state, epsilon)[0]
 
 
 @inlined
@@ -237,7 +249,9 @@ def advance(
     if terminated:
         following = 0.0
     elif rule == Q_LEARNING:
-        following = _best_value(tables, 0, reached)
+        next_action, following = _epsilon_greedy(tables, 0, reached, epsilon)
+        if reached == state:  # The update is about to change this very row.
+            next_action = -1
     elif rule == SARSA:
         next_action = choose(settings, tables, reached, epsilon)
         following = _value(tables, 0, reached, next_action)
