@@ -38,7 +38,7 @@ class Case:
     n_seeds: int = 5
 
 
-def final_score(name, env_id, n_steps, seed, noise=0.0, **arguments):
+def final_score(name, env_id, n_steps, seed, /, noise=0.0, **arguments):
     if name in ("DQfD", "BC"):
         arguments["demonstrations"] = demonstrations(env_id, noise, seed)
     model = (DQN if name == "DQN" else getattr(sb3_ext, name))(
@@ -76,7 +76,7 @@ def worst_share(name, n_steps, seed):
     return min(share_of_optimum(name, env_id, n_steps, seed) for env_id in TABULAR_ENVS)
 
 
-def run(name, env_id, n_steps, target=None, note="", **arguments):
+def run(name, env_id, n_steps, /, target=None, note="", **arguments):
     title = f"{name}, {env_id}, {n_steps // 1000}k {'samples' if name == 'BC' else 'steps'}{note and ', '}{note}"
     return {title: Case(partial(final_score, name, env_id, n_steps, **arguments), target)}
 

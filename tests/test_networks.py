@@ -82,6 +82,7 @@ class Doubling(nn.Linear):
         lambda policy: setattr(policy.action_net, "bias", nn.Parameter(th.tensor([1.0, 0, 0]))),
         lambda policy: setattr(policy, "action_net", nn.Linear(64, 3)),
         lambda policy: setattr(policy, "action_net", Doubling(64, 3)),
+        lambda policy: setattr(policy.mlp_extractor, "policy_net", nn.Linear(3, 64)),
         lambda policy: policy.mlp_extractor.policy_net.append(nn.Softplus()),
         lambda policy: policy.action_net.register_forward_hook(lambda _, __, output: 100 * output),
         lambda policy: policy.features_extractor.register_forward_pre_hook(lambda _, inputs: -inputs[0]),

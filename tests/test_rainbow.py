@@ -8,6 +8,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from helpers import At, force_autograd, quick, randomize, record_logs, set_q_table, weights
@@ -239,6 +240,7 @@ def test_masks_apply_in_acting_targets_and_behavior_probabilities(name, double, 
     for network in (model.q_net, model.q_net_target):
         set_q_table(network, [[0, 0], [1, 100], [1, 100]])
     model.learn(40).learn(40, reset_num_timesteps=False)
+    assert all(type(env) is Monitor for env in model.env.envs)
     windows = model.replay_buffer.windows(np.arange(80), 1)
     assert_allclose(model._targets(model._online, model._target, windows), windows.rewards[:, 0] + ~windows.terminated)
     assert_allclose(windows.probabilities[:, 0], np.where(model.replay_buffer.observations_at(windows.slots), 1, 0.5))

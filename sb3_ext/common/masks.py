@@ -4,7 +4,10 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+
+from tabular_envs import FiniteMDPEnv, GridEnv
 
 METHOD, INFO_KEY = "action_masks", "action_mask"
 
@@ -30,20 +33,36 @@ class ReportFinalMask(gym.Wrapper):
         return observation, reward, terminated, truncated, info
 
 
+def _reporting(env: gym.Env) -> gym.Env:
+    """`env` with a `ReportFinalMask`, inside its `Monitor` if that can be, where users expect to find the monitor."""
+    if isinstance(env, Monitor) and env.env.has_wrapper_attr(METHOD):
+        env.env = _reporting(env.env)
+        return env
+    return env if isinstance(env, ReportFinalMask) else ReportFinalMask(env)
+
+
+def _masks_nothing(envs: VecEnv) -> bool:
+    """Our own envs always have the method, even if their model allows everything."""
+    if isinstance(envs.unwrapped, SubprocVecEnv):
+        return False
+    owners = [getattr(method, "__self__", None) for method in envs.get_attr(METHOD)]
+    return all(type(owner) in (FiniteMDPEnv, GridEnv) and owner.mdp.action_masks is None for owner in owners)  # type: ignore[union-attr]
+
+
 class MaskTracker:
     """Follows the masks of a `VecEnv` that has been reset. `current` is None if it has none."""
 
     def __init__(self, env: VecEnv, n_actions: int, last_known: np.ndarray | None = None) -> None:
         self._env, self._base, self._n_actions = env, env.unwrapped, n_actions
-        self._has_method = env.has_attr(METHOD)
-        if self._has_method and isinstance(self._base, DummyVecEnv):
-            self._base.envs = [
-                one if isinstance(one, ReportFinalMask) else ReportFinalMask(one) for one in self._base.envs
-            ]
+        in_infos = INFO_KEY in self._base.reset_infos[0]
+        self._has_method = env.has_attr(METHOD) and not _masks_nothing(env)
+        if self._has_method and not in_infos and isinstance(self._base, DummyVecEnv):
+            self._base.envs = list(map(_reporting, self._base.envs))
         self.current: np.ndarray | None = None
-        if self._has_method or INFO_KEY in self._base.reset_infos[0]:
-            stale = last_known is not None and not self._has_method
-            self.current = last_known if stale else self._read(self._base.reset_infos)
+        if self._has_method or in_infos:
+            # The infos of the last reset are out of date if learning is being resumed.
+            resumed = last_known is not None and not self._has_method
+            self.current = last_known if resumed else self._read(self._base.reset_infos)
 
     def _read(self, infos: Any) -> np.ndarray:
         masks = self._env.env_method(METHOD) if self._has_method else [info[INFO_KEY] for info in infos]

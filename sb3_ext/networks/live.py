@@ -29,7 +29,7 @@ class Snapshot:
         modules = [policy, *(module for part in parts for module in part.modules())]
         self._hooks = hook_tables(modules)
         self._had_hooks = any(self._hooks)
-        self._children = [module._modules for module in modules if module._modules]
+        self._children = [module._modules for module in {*modules, *policy.children()} if module._modules]
         self._children_then = [dict(children) for children in self._children]
         slots = [(m._parameters, name) for m in modules for name, weight in m._parameters.items() if weight is not None]
         self._tables, self._names = [table for table, _ in slots], [name for _, name in slots]

@@ -18,6 +18,7 @@ from sb3_ext.ops.returns import retrace_targets, trace_coefficients
 from sb3_ext.policy_gradient.networks import action_distribution, actor_network
 from sb3_ext.policy_gradient.q_critic import WithQCritic
 from sb3_ext.replay.agent import ReplayAgent
+from sb3_ext.replay.buffer import WindowBuffer
 
 #: Keeps ratios of probabilities finite once an action's probability underflows.
 SMALLEST_PROBABILITY = 1e-20
@@ -110,8 +111,7 @@ class ACER(WithQCritic, ReplayAgent):
         )
         self.average_policy.to(self.device).load_state_dict(self.policy.state_dict())
 
-    def _prepare_buffer(self) -> None:
-        buffer = self.replay_buffer
+    def _prepare_buffer(self, buffer: WindowBuffer) -> None:
         if buffer.storage.n_filled and (
             buffer.behavior is None or np.isnan(buffer.behavior[: buffer.storage.n_filled]).any()
         ):

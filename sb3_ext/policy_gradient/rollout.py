@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 
-from sb3_ext.common.observations import join, select
+from sb3_ext.common.observations import apply, join, select
 from sb3_ext.networks.network import Observations
 
 
@@ -73,12 +73,14 @@ class StepBuffer(RolloutBuffer):
         self.pos, self.full = 0, False
 
     def append(self, observations: Any, actions: np.ndarray, rewards: np.ndarray) -> None:
-        self._steps.append((observations, actions, rewards))
+        # Copied, since a VecEnv may write its next results into the same arrays.
+        self._steps.append((apply(np.ndarray.copy, observations), actions, rewards.copy()))
         self.pos += 1
 
     def end_stretch(self, env_index: int, cut_observation: Any | None) -> None:
         """End an env's stretch at the newest step: by termination, or else at `cut_observation`."""
-        self._endings.setdefault((env_index, self.pos - 1), cut_observation)
+        reached = None if cut_observation is None else apply(np.array, cut_observation)
+        self._endings.setdefault((env_index, self.pos - 1), reached)
 
     def drop(self, env_index: int, start: int) -> None:
         """Leave an env's steps, from `start` to the newest, out of the rollout."""

@@ -37,7 +37,7 @@ class ReplayAgent(Collector, OffPolicyAlgorithm):
     def _check_arguments(self) -> None:
         check_schedule("learning_rate", self.learning_rate)
         check_count("buffer_size", self.buffer_size)
-        check_count("learning_starts", self.learning_starts, 0)
+        check_number("learning_starts", self.learning_starts, 0)
         check_count("batch_size", self.batch_size)
         check_count("gradient_steps", self.gradient_steps, -1)
         check_count("n_steps", self.n_steps)
@@ -63,10 +63,10 @@ class ReplayAgent(Collector, OffPolicyAlgorithm):
         n_steps, self.n_steps, self.replay_buffer_class = self.n_steps, 1, buffer_class
         super()._setup_model()
         self.n_steps = n_steps
-        self._prepare_buffer()
+        self._prepare_buffer(self.replay_buffer)
 
-    def _prepare_buffer(self) -> None:
-        """Fit a new or loaded buffer to this agent."""
+    def _prepare_buffer(self, buffer: WindowBuffer) -> None:
+        """Fit a new or loaded buffer to this agent, or refuse it."""
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_mask_tracker", "_probabilities"]
@@ -157,5 +157,5 @@ class ReplayAgent(Collector, OffPolicyAlgorithm):
         buffer.device = self.device
         if truncate_last_traj:
             buffer.storage.break_episodes()
+        self._prepare_buffer(buffer)
         self.replay_buffer = buffer
-        self._prepare_buffer()

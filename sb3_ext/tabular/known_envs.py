@@ -11,7 +11,6 @@ from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecMonitor
 
-from sb3_ext.common.masks import ReportFinalMask
 from sb3_ext.gridworlds.vec_env import GridVecEnv
 from sb3_ext.tabular.loops import Dynamics, Episodes
 from tabular_envs import FiniteMDP, FiniteMDPEnv, GridEnv
@@ -19,7 +18,7 @@ from tabular_envs.sampling import start_table
 
 #: Each known env, and the attribute that holds its state.
 _STATE_ATTRIBUTES = {FiniteMDPEnv: "state", GridEnv: "state", FrozenLakeEnv: "s", CliffWalkingEnv: "s", TaxiEnv: "s"}
-_HARMLESS = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, Monitor, ReportFinalMask)
+_HARMLESS = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, Monitor)
 _NO_LIMIT = 2**62
 
 

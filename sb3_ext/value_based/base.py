@@ -187,8 +187,8 @@ class ValueBasedAlgorithm(ValueBasedActing):
         super()._setup_model()
         self.policy_kwargs = given
 
-    def _prepare_buffer(self) -> None:
-        self.replay_buffer.set_priority_alpha(self.priority_alpha if self.prioritized else None)
+    def _prepare_buffer(self, buffer: WindowBuffer) -> None:
+        buffer.set_priority_alpha(self.priority_alpha if self.prioritized else None)
 
     def _excluded_save_params(self) -> list[str]:
         return [

@@ -7,7 +7,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq
 from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.dqn.policies import DQNPolicy
-from tqdm.rich import tqdm
+from tqdm import tqdm
 
 from sb3_ext.common.checks import check_count, check_number
 from sb3_ext.imitation.demonstrations import Demonstrations, as_demonstrations
@@ -15,7 +15,7 @@ from sb3_ext.imitation.transitions import Transitions
 from sb3_ext.networks.network import Network
 from sb3_ext.networks.parameters import ParameterVector
 from sb3_ext.ops.value_losses import margin_loss
-from sb3_ext.replay.buffer import Windows
+from sb3_ext.replay.buffer import WindowBuffer, Windows
 from sb3_ext.value_based.base import ValueBasedAlgorithm
 
 #: Added to |δ| to make a priority.
@@ -104,10 +104,10 @@ class DQfD(ValueBasedAlgorithm):
             self.demonstrations.with_time_limit(self._time_limit), self.observation_space, self.action_space
         )
 
-    def _prepare_buffer(self) -> None:
-        super()._prepare_buffer()
+    def _prepare_buffer(self, buffer: WindowBuffer) -> None:
+        super()._prepare_buffer(buffer)
         if self.demonstrations is not None:
-            self._require_demonstrations()
+            self._require_demonstrations(buffer)
 
     def _targets(self, online: Network, target: Network, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
         return self._n_step_targets(online, target, windows, 1), self._n_step_targets(
@@ -139,9 +139,9 @@ class DQfD(ValueBasedAlgorithm):
         self._diagnostics["train/l2_loss"] += squared_norm
         return self.l2_weight * squared_norm
 
-    def _require_demonstrations(self) -> None:
-        if not self.replay_buffer.storage.n_permanent:
-            self._transitions().protect_in(self.replay_buffer)
+    def _require_demonstrations(self, buffer: WindowBuffer) -> None:
+        if not buffer.storage.n_permanent:
+            self._transitions().protect_in(buffer)
 
     def pretrain(self, n_updates: int | None = None, progress_bar: bool = False) -> Self:
         """Run updates without stepping the env; by default, what is left of `pretrain_steps`.
@@ -151,7 +151,7 @@ class DQfD(ValueBasedAlgorithm):
         if n_updates is None:
             n_updates = max(self.pretrain_steps - self._n_pretraining_updates, 0)
         check_count("n_updates", n_updates, 0)
-        self._require_demonstrations()
+        self._require_demonstrations(self.replay_buffer)
         if not hasattr(self, "_logger"):
             self._logger = configure_logger(self.verbose)
         if n_updates and not self._n_pretraining_updates and self._vec_normalize_env is not None:
@@ -180,7 +180,7 @@ class DQfD(ValueBasedAlgorithm):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
-        self._require_demonstrations()
+        self._require_demonstrations(self.replay_buffer)
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         if not self._pretrained:
             self.pretrain(progress_bar=progress_bar)
