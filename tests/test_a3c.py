@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch as th
+from joblib.externals.loky import ProcessPoolExecutor
 from numpy.testing import assert_allclose
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -65,6 +66,11 @@ def test_a_failing_worker_is_a_clear_error(fault, message):
 
 def test_a_callback_stops_it():
     assert quick("A3C", "CartPole-v1", n_workers=2).learn(10**9, At(700)).num_timesteps == 700
+
+
+def test_it_runs_inside_a_joblib_worker():
+    with ProcessPoolExecutor(1) as pool:
+        assert pool.submit(lambda: A3C("MlpPolicy", "CartPole-v1", n_workers=1).learn(64).num_timesteps).result() == 64
 
 
 def test_a_vec_env_that_cannot_be_copied_is_refused():

@@ -13,13 +13,18 @@ from sb3_ext.policy_gradient.a3c_worker import Job, Report, SharedState, work
 
 
 @contextmanager
-def _main_hidden() -> Iterator[None]:
-    """A spawned process runs the user's script again if it can find it. Workers get all they need by cloudpickle."""
+def _nothing_to_inherit() -> Iterator[None]:
+    """Workers get all they need by cloudpickle. A spawned process would otherwise run the user's script again, and
+    take over a default start method that it may not know, such as that of a joblib worker.
+    """
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    default = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("spawn", force=True)
     try:
         yield
     finally:
         sys.modules["__main__"] = main
+        multiprocessing.set_start_method(default, force=True)
 
 
 class WorkerPool:
@@ -34,7 +39,7 @@ class WorkerPool:
     def start(self, recipe: bytes, shared: SharedState) -> None:
         ours, theirs = self._context.Pipe()
         process = self._context.Process(target=work, args=(theirs, recipe, shared), daemon=True)
-        with _main_hidden(), theirs:
+        with _nothing_to_inherit(), theirs:
             process.start()
         self._processes.append(process)
         self._connections.append(ours)
