@@ -37,12 +37,17 @@ def measure(side):
         first > LONG_RUN and (again := timed(side))[1] > LONG_RUN
     ):  # Noise is lost in it, and none of these uses threads.
         return {"rate": round(again[0] / again[1], 4), "startup": round(max(first - again[1], 0), 2)}
-    rates = []
-    for threads in (1, 2):
+
+    def rate(threads):
         torch.set_num_threads(threads)
         with threadpool_limits(threads):
-            rates.append(statistics.median(done / seconds for done, seconds in (timed(side) for _ in range(REPEATS))))
-    return {"rate": round(max(rates), 4), "startup": round(max(first - work / rates[-1], 0), 2)}
+            done, seconds = timed(side)
+        return done / seconds
+
+    trials = {threads: rate(threads) for threads in (1, 2)}
+    best = max(trials, key=trials.get)
+    median = statistics.median([trials[best], *(rate(best) for _ in range(REPEATS - 1))])
+    return {"rate": round(median, 4), "startup": round(max(first - work / trials[2], 0), 2)}
 
 
 def measure_apart(title, name):

@@ -61,6 +61,19 @@ def test_both_paths_learn_the_same_weights(name):
     th.testing.assert_close(*states, atol=1e-3, rtol=1e-2)
 
 
+@pytest.mark.parametrize("optimizer", [th.optim.Adam, th.optim.AdamW, th.optim.RMSprop])
+@pytest.mark.parametrize("decay", [0, 0.5])
+def test_the_fused_step_is_torchs(optimizer, decay):
+    def trained(fused):
+        options = {"optimizer_class": optimizer, "optimizer_kwargs": {"weight_decay": decay, "eps": 1e-5}}
+        model = quick("Retrace", Noise(), learning_rate=0.003, policy_kwargs=options)
+        if not fused:
+            model.policy.optimizer.register_step_post_hook(lambda *_: None)
+        return weights(model.learn(40))
+
+    assert_allclose(trained(True), trained(False), atol=2e-5)
+
+
 @pytest.mark.parametrize("action_space", [VECTOR, spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3)])
 @pytest.mark.parametrize("name", ["NPG", "REINFORCE"])
 def test_both_paths_learn_the_same_on_other_actions(name, action_space):

@@ -1,4 +1,4 @@
-"""One clipped step of the user's optimizer, with a fused path for plain Adam and RMSprop on the CPU."""
+"""One clipped step of the user's optimizer, with a fused path for plain Adam, AdamW and RMSprop on the CPU."""
 
 import math
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ class _FlatState:
             steps = th.stack(counts).float()
             if counts[0].is_shared() or (steps != steps[0]).any():  # Moving shared state would end the sharing.
                 return None
-        keys = ("exp_avg", "exp_avg_sq") if type(optimizer) is th.optim.Adam else ("square_avg",)
+        keys = ("exp_avg", "exp_avg_sq") if isinstance(optimizer, th.optim.Adam) else ("square_avg",)
         blocks = [
             vector.gather([s.get(key, th.zeros_like(p)) for s, p in zip(states, vector.tensors, strict=True)])
             for key in keys
@@ -86,12 +86,13 @@ def _flat_state(optimizer: th.optim.Optimizer, vector: ParameterVector) -> list[
 
 
 def _fused_settings(optimizer: th.optim.Optimizer) -> tuple[float, float, float, float, bool] | None:
-    """The last arguments of `_adaptive_step`, or None unless this is plain Adam or plain RMSprop."""
+    """The last arguments of `_adaptive_step`, or None unless this is plain Adam, AdamW or RMSprop."""
     group = optimizer.param_groups[0]
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
-    if hooked or len(optimizer.param_groups) > 1 or group.get("weight_decay") or group.get("maximize"):
+    coupled_decay = group.get("weight_decay") and not group.get("decoupled_weight_decay")
+    if hooked or len(optimizer.param_groups) > 1 or coupled_decay or group.get("maximize"):
         return None
-    if type(optimizer) is th.optim.Adam and not group["amsgrad"]:
+    if type(optimizer) in (th.optim.Adam, th.optim.AdamW) and not group["amsgrad"]:
         return float(group["lr"]), group["betas"][0], group["betas"][1], group["eps"], True
     if type(optimizer) is th.optim.RMSprop and not (group["momentum"] or group["centered"]):
         return float(group["lr"]), 0.0, group["alpha"], group["eps"], False
@@ -112,6 +113,8 @@ def descend(optimizer: th.optim.Optimizer, vectors: Sequence[ParameterVector], m
         states: list[Any] = [_flat_state(optimizer, vector) for vector in vectors]
         if None not in states:
             for vector, (means, squares, steps) in zip(vectors, states, strict=True):
+                if decay := optimizer.param_groups[0]["weight_decay"]:
+                    vector.values *= 1 - settings[0] * decay
                 _adaptive_step(vector.values, vector.gradient, means, squares, steps, *settings)
             return norm
 

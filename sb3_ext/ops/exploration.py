@@ -41,3 +41,10 @@ def draw(probabilities: np.ndarray, uniforms: np.ndarray) -> tuple[np.ndarray, n
                 actions[row], chances[row] = action, probabilities[row, action]
                 left -= probabilities[row, action]
     return actions, chances
+
+
+@compiled
+def draw_epsilon_greedy(
+    q_values: np.ndarray, masks: np.ndarray | None, epsilon: float, uniforms: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    return draw(epsilon_greedy_probabilities(q_values, masks, epsilon), uniforms)

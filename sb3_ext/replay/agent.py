@@ -101,8 +101,11 @@ class ReplayAgent(Collector, OffPolicyAlgorithm):
         for index in ended:
             if (final := infos[index].get("terminal_observation")) is not None:
                 final = final if normalizer is None else normalizer.unnormalize_obs(final)
-                for key in reached if isinstance(reached, dict) else (...,):
-                    reached[key][index] = final if key is ... else final[key]
+                if isinstance(reached, dict):
+                    for key, part in reached.items():
+                        part[index] = final[key]
+                else:
+                    reached[index] = final
 
         masks = keep = None
         if self._last_masks is not None:

@@ -125,6 +125,14 @@ def record_type(space: spaces.Space) -> np.dtype:
     return np.dtype([(f"_{key}", part.dtype, part.shape) for key, part in parts.items()], align=True)
 
 
+def _write(observations: Any, views: Observations) -> None:
+    if isinstance(views, dict):
+        for key, view in views.items():
+            _write(observations[key], view)
+    else:
+        views[...] = np.asarray(observations).reshape(views.shape)
+
+
 def _grown(array: np.ndarray, extra: int, used: Any = slice(None)) -> np.ndarray:
     """Only `used` rows are copied, so the untouched part of a large ring takes no memory."""
     grown = np.zeros((len(array) + extra, *array.shape[1:]), array.dtype)
@@ -143,6 +151,10 @@ class Storage:
         self._free = np.zeros(0, np.int64)
         self._counters = np.zeros(3, np.int64)
         self._heads = np.zeros(0, np.int64)
+        self._staging: tuple[np.ndarray, Observations, Observations] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_staging": None}  # Its views would come back as copies.
 
     @property
     def cursor(self) -> int:
@@ -170,13 +182,8 @@ class Storage:
         successors = self.steps["successor"]
         return _chain(successors, slots[~np.isin(slots, successors[slots])], len(slots))
 
-    def _pack(self, observations: Any, rows: np.ndarray) -> None:
-        records = rows.view(self._record)[:, 0]
-        for key in self._keys or ("",):
-            field = records[f"_{key}"]
-            field[:] = np.asarray(observations[key] if self._keys else observations).reshape(field.shape)
-
     def _unpack(self, rows: np.ndarray) -> Observations:
+        """Writable views of the observations in `[N, bytes]` rows."""
         records = rows.view(self._record)[:, 0]
         return records["_"] if self._keys is None else {key: records[f"_{key}"] for key in self._keys}
 
@@ -196,11 +203,14 @@ class Storage:
         """
         n_envs = len(steps)
         if len(self._heads) != n_envs:
-            self._heads = np.full(n_envs, -1)
+            self._heads, self._staging = np.full(n_envs, -1), None
+        if self._staging is None:
+            incoming = np.zeros((2, n_envs, self._record.itemsize), np.uint8)
+            self._staging = incoming, self._unpack(incoming[0]), self._unpack(incoming[1])
         self._reserve_finals(n_envs)
-        incoming = np.zeros((2, n_envs, self._record.itemsize), np.uint8)
-        self._pack(observations, incoming[0])
-        self._pack(next_observations, incoming[1])
+        incoming, before, after = self._staging
+        _write(observations, before)
+        _write(next_observations, after)
         slots = np.zeros(n_envs, np.int64) if keep is None else keep - np.int64(1)
         arrays = self.steps, self._observations, self._finals, self._free, self._counters, self._heads
         _add(*arrays, self.capacity, steps, incoming, slots)
@@ -215,11 +225,11 @@ class Storage:
         self.steps, self._observations = (_grown(old, len(steps), used) for old in (self.steps, self._observations))
         slots = np.arange(first, len(self.steps))
         self.steps[first:] = steps
-        self._pack(observations, self._observations[first:])
+        _write(observations, self._unpack(self._observations[first:]))
         self.steps["successor"][first:] = slots + 1
         self.steps["successor"][first + ends] = ~np.arange(len(self._finals), len(self._finals) + len(ends))
         self._finals, self._free = _grown(self._finals, len(ends)), _grown(self._free, len(ends))
-        self._pack(finals, self._finals[-len(ends) :])
+        _write(finals, self._unpack(self._finals[-len(ends) :]))
         return slots
 
     def follow(self, starts: np.ndarray, size: int) -> tuple[np.ndarray, ...]:

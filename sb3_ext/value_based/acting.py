@@ -14,7 +14,7 @@ from sb3_ext.common.observations import as_batch
 from sb3_ext.networks.live import live
 from sb3_ext.networks.network import Network, Observations
 from sb3_ext.networks.q_network import q_network
-from sb3_ext.ops.exploration import draw, epsilon_greedy_probabilities, greedy
+from sb3_ext.ops.exploration import draw_epsilon_greedy, epsilon_greedy_probabilities, greedy
 from sb3_ext.replay.agent import ReplayAgent
 from sb3_ext.value_based.heads import Head
 
@@ -61,7 +61,7 @@ class ValueBasedActing(ReplayAgent, DQN):
 
     @staticmethod
     def _explore(q_values: np.ndarray, masks: np.ndarray | None, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
-        return draw(epsilon_greedy_probabilities(q_values, masks, float(epsilon)), np.random.random(len(q_values)))
+        return draw_epsilon_greedy(q_values, masks, float(epsilon), np.random.random(len(q_values)))
 
     def _choose(self, masks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         if self.num_timesteps < self.learning_starts:
