@@ -44,7 +44,8 @@ def final_score(name, env_id, n_steps, seed, /, noise=0.0, **arguments):
     model = (DQN if name == "DQN" else getattr(sb3_ext, name))(
         "MlpPolicy", env_id, seed=seed, device="cpu", **arguments
     )
-    return evaluate_policy(model.learn(n_steps), make_vec_env(env_id, 10, seed=10_000 + 10 * seed), 20)[0]
+    n_episodes = 200 if env_id == PENDULUM else 20  # Its return depends mostly on where the pendulum starts.
+    return evaluate_policy(model.learn(n_steps), make_vec_env(env_id, 10, seed=10_000 + 10 * seed), n_episodes)[0]
 
 
 def demonstrator_score(env_id, noise, seed):
@@ -103,7 +104,8 @@ for agent in ("REINFORCE", "OffPolicyREINFORCE"):
     CASES[f"{agent}, thousands of steps until it first scores 475 on {CART}"] = Case(
         partial(thousands_of_steps_to_solve, agent)
     )
-CASES |= run("NPG", PENDULUM, 0, note="untrained") | run("NPG", PENDULUM, 100_000) | run("REINFORCE", PENDULUM, 500_000)
+CASES |= run("NPG", PENDULUM, 0, note="untrained") | run("NPG", PENDULUM, 100_000) | run("REINFORCE", PENDULUM, 200_000)
+CASES |= run("REINFORCE", PENDULUM, 200_000, note="`timestep` baseline", baseline="timestep")
 NPG_PENDULUM = {"n_steps": 1024, "gamma": 0.9, "n_critic_updates": 20, "target_kl": LinearSchedule(0.03, 0.002, 1)}
 CASES |= run("NPG", PENDULUM, 100_000, -200, "with the settings on its page", **NPG_PENDULUM)
 CASES |= run("DQfD", CAR, 20_000, -130) | run("DQN", CAR, 20_000, note="SB3 with RL Zoo's settings", **ZOO_DQN)

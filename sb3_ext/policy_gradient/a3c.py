@@ -12,7 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.utils import update_learning_rate
+from stable_baselines3.common.utils import LinearSchedule, update_learning_rate
 from stable_baselines3.common.vec_env import DummyVecEnv, VecTransposeImage
 
 from sb3_ext.common.checks import check_choice, check_count
@@ -22,6 +22,7 @@ from sb3_ext.policy_gradient.a3c_pool import WorkerPool
 from sb3_ext.policy_gradient.a3c_worker import Job, Report, SharedState
 from sb3_ext.policy_gradient.actor_critic import ActorCritic
 
+LEARNING_RATE = LinearSchedule(1.5e-3, 1.5e-5, 1.0)
 #: About how many steps a worker takes between reports. The parent's callbacks lag by up to two such jobs a worker.
 JOB_STEPS = 500
 _WORKER_SETTINGS = "n_steps gamma gae_lambda ent_coef vf_coef max_grad_norm normalize_advantage policy_kwargs"
@@ -41,7 +42,7 @@ class A3C(ActorCritic):
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str | Callable[[], gym.Env] | None,
-        learning_rate: float | Schedule = 7e-4,
+        learning_rate: float | Schedule = LEARNING_RATE,
         *args: Any,
         n_workers: int = 2,
         start_method: str = "spawn",

@@ -5,6 +5,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.common.checks import check_choice
@@ -17,6 +18,8 @@ from sb3_ext.policy_gradient.q_critic import WithQCritic
 from sb3_ext.policy_gradient.rollout import Rollout
 
 ADVANTAGES = ("td", "n_step", "return", "q", "advantage")
+#: A constant rate keeps knocking a good policy over.
+LEARNING_RATE = LinearSchedule(2e-3, 2e-5, 1.0)
 
 
 class ActorCritic(WithQCritic, EpisodicAlgorithm):
@@ -38,7 +41,7 @@ class ActorCritic(WithQCritic, EpisodicAlgorithm):
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str | None,
-        learning_rate: float | Schedule = 1e-3,
+        learning_rate: float | Schedule = LEARNING_RATE,
         n_steps: int = 32,
         gamma: float = 0.99,
         *,
