@@ -69,6 +69,13 @@ def atari():
     return VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4"), 4)
 
 
+def minatar():
+    from minatar.gym import BaseEnv
+    from stable_baselines3.common.env_util import make_vec_env
+
+    return make_vec_env(lambda: BaseEnv("breakout", use_minimal_action_set=True))
+
+
 def tianshou(kind, steps, n_envs=1):
     def side():
         from tianshou_peers import prepare
@@ -100,6 +107,16 @@ A2C, DQN, PPO, TRPO = "stable_baselines3.A2C", "stable_baselines3.DQN", "stable_
 SB3_DQN = {"SB3 DQN": learning(DQN, 4000, **SMALL, **REPLAY)}
 SB3_A2C = {"SB3 A2C": learning(A2C, 2500)}
 CNN = REPLAY | {"env": atari, "policy": "CnnPolicy", "buffer_size": 10_000, "batch_size": 32, "train_freq": 4}
+
+
+def on_minatar(name, total, **settings):
+    def side():
+        from sb3_ext import SmallCNN
+
+        network = {"features_extractor_class": SmallCNN, "net_arch": [128]}
+        return learning(name, total, **CNN | {"env": minatar, "policy_kwargs": network}, **settings)()
+
+    return side
 
 
 def steps(title, ours, peers, target):
@@ -156,8 +173,14 @@ COMPARISONS = [
     ),
     steps(
         "Rainbow, all off, Nature CNN, Atari Breakout",
-        learning("sb3_ext.Rainbow", 600, **ALL_OFF, **CNN),
-        {"SB3 DQN": learning(DQN, 600, **CNN)},
+        learning("sb3_ext.Rainbow", 1000, **ALL_OFF, **CNN),
+        {"SB3 DQN": learning(DQN, 1000, **CNN)},
+        1.5,
+    ),
+    steps(
+        "Rainbow, all off, `SmallCNN`, MinAtar Breakout",
+        on_minatar("sb3_ext.Rainbow", 6000, **ALL_OFF),
+        {"SB3 DQN": on_minatar(DQN, 2000)},
         1.5,
     ),
     steps(

@@ -93,6 +93,8 @@ COMPARISONS = [
     value_based(
         "GELU and AdamW", 1600, policy_kwargs={"activation_fn": torch.nn.GELU, "optimizer_class": torch.optim.AdamW}
     ),
+    value_based("SGD, layers of 256", 1600, policy_kwargs={"net_arch": [256, 256], "optimizer_class": torch.optim.SGD}),
+    value_based("a custom layer", 1600, policy_kwargs={"net_arch": [256, 256], "activation_fn": torch.nn.Softsign}),
     value_based("2,500 Discrete observations", 1200, env=grid(size=50)),
     value_based("Dict observations", 1600, env=partial(envs_of, dict_cart), policy="MultiInputPolicy"),
     value_based("44×44 images", 1000, **IMAGES),

@@ -4,6 +4,7 @@ from sb3_ext.gridworlds.pictures import LearningAnimation, plot_policy, record_g
 from sb3_ext.gridworlds.vec_env import GridVecEnv
 from sb3_ext.imitation.bc import BC
 from sb3_ext.imitation.demonstrations import Demonstrations
+from sb3_ext.networks.modules import SmallCNN
 from sb3_ext.policy_gradient.a3c import A3C
 from sb3_ext.policy_gradient.acer import ACER
 from sb3_ext.policy_gradient.actor_critic import ActorCritic
@@ -46,6 +47,7 @@ __all__ = [
     "QLearning",
     "Rainbow",
     "Retrace",
+    "SmallCNN",
     "TDPrediction",
     "TabularPolicy",
     "ValueIteration",

@@ -11,9 +11,12 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from helpers import QUICK, force_autograd, quick, randomize, weights
+from sb3_ext import SmallCNN
 from sb3_ext.common.observations import join
+from sb3_ext.networks import numpy_convolution
 from sb3_ext.networks.numpy_network import NumpyNetwork
 from sb3_ext.networks.torch_network import TorchNetwork
+from sb3_ext.policy_gradient.networks import JointTape
 from toy_envs import IMAGE, MIXED, VECTOR, Noise
 
 
@@ -49,6 +52,75 @@ def test_both_paths_give_the_same_outputs_and_derivatives(space, activation):
     force_autograd(model)
     for actual, expected in zip(fast, results(TorchNetwork), strict=True):
         assert_allclose(actual, expected, atol=2e-5, rtol=1e-4)
+
+
+BOARD = spaces.Box(0, 1, (5, 7, 2), bool)
+SMALL_CNN = {"features_extractor_class": SmallCNN, "features_extractor_kwargs": {"n_filters": 3}, "net_arch": [6]}
+
+
+@pytest.mark.parametrize(
+    ("space", "options"),
+    [
+        (spaces.Box(0, 255, (3, 39, 46), np.uint8), {}),
+        (spaces.Box(0, 255, (37, 41, 4), np.uint8), {"net_arch": [5]}),
+        (spaces.Box(0, 1, (2, 36, 36)), {"normalize_images": False}),
+        (spaces.Box(0, 255, (6, 8, 1), np.uint8), SMALL_CNN),
+        (BOARD, SMALL_CNN),
+    ],
+)
+def test_convolutions_are_torchs(space, options, monkeypatch):
+    monkeypatch.setattr(numpy_convolution, "PATCH_BYTES", 2**17)  # Several chunks, the last one short.
+    model = randomize(quick("NPG", Noise(space, VECTOR), "CnnPolicy", policy_kwargs=options), 0.05)
+    model.observation_space.seed(0)
+    observations, rng = join([model.observation_space.sample() for _ in range(7)]), np.random.default_rng(0)
+    direction, output_gradient = rng.normal(0, 0.05, model._actor.parameters.size), rng.normal(size=(7, 6))
+
+    def results(kind):
+        assert type(model._actor) is type(model._critic) is kind
+        tape, joint = (
+            model._actor.record(observations),
+            JointTape(model.policy, model._actor, model._critic, observations),
+        )
+        joint.backward(output_gradient, output_gradient[:, 0])
+        both = [vector.copy_of_gradient() for vector in joint.vectors]
+        return (
+            *both,
+            model._critic(observations),
+            tape.outputs,
+            tape.pull_back(output_gradient),
+            tape.push_forward(direction),
+        )
+
+    fast = results(NumpyNetwork)
+    force_autograd(model)
+    for actual, expected in zip(fast, results(TorchNetwork), strict=True):
+        assert_allclose(actual, expected, atol=5e-5, rtol=1e-3)
+    assert_allclose(fast[2], model.policy.predict_values(th.tensor(observations)).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(84, 84, 4), (4, 10)])
+def test_large_images_and_flat_boards(shape):
+    env = Noise(spaces.Box(0, 255, shape, np.uint8))
+    if len(shape) == 2:
+        with pytest.raises(ValueError, match="SmallCNN needs a board"):
+            quick("Retrace", env, policy_kwargs=SMALL_CNN)
+        return
+    model = quick("Retrace", env, "CnnPolicy")
+    observations = join([model.observation_space.sample() for _ in range(2)])
+    assert type(model._online) is TorchNetwork
+    assert_allclose(model.q_values(observations), model.q_net(th.tensor(observations)).detach(), atol=1e-5)
+
+
+def test_a_wide_network_never_alternates_between_numpy_and_torch():
+    model = quick("Retrace", Noise(), policy_kwargs={"net_arch": [256, 256], "optimizer_class": th.optim.SGD})
+    assert type(model._online) is type(model._target) is TorchNetwork
+
+
+@pytest.mark.parametrize("name", ["Rainbow", "ActorCritic", "ACER", "LagrangianPG"])
+def test_both_paths_learn_the_same_on_a_board(name):
+    fast = quick(name, Noise(BOARD), "CnnPolicy", policy_kwargs=dict(SMALL_CNN)).learn(40)
+    general = force_autograd(quick(name, Noise(BOARD), "CnnPolicy", policy_kwargs=dict(SMALL_CNN))).learn(40)
+    assert_allclose(weights(fast), weights(general), atol=2e-4)
 
 
 @pytest.mark.parametrize("name", QUICK)

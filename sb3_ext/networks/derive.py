@@ -1,20 +1,28 @@
 """Derives the fast path from a module, if and only if every part of the module is positively recognised."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.policies import BaseModel
+from stable_baselines3.common.policies import BaseModel, BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import nn
 
-from sb3_ext.networks import modules, numpy_layers
+from sb3_ext.networks import modules, numpy_convolution, numpy_layers
 from sb3_ext.networks.live import hook_tables
 from sb3_ext.networks.numpy_network import Encoder, NumpyNetwork
+from sb3_ext.networks.optimizer import is_fused
 from sb3_ext.networks.parameters import ParameterVector
+
+#: Larger images are convolved faster by torch, which spreads each step over the cores.
+MAX_IMAGE_SIZE = 10_000
+#: torch uses one thread on tensors smaller than this.
+TORCH_GRAIN_SIZE = 2**15
 
 
 def _flatten(observations: np.ndarray) -> np.ndarray:
@@ -47,14 +55,29 @@ def _space_encoder(space: spaces.Space, normalize_images: bool) -> Encoder:
     return _scale_image if normalize_images and is_image_space(space) else _flatten
 
 
-def _encoder(owner: BaseModel, extractor: nn.Module) -> Encoder | None:
+def _planes(shape: Any, channels_first: bool, scale: float, observations: np.ndarray) -> np.ndarray:
+    planes = observations.reshape(-1, *shape)
+    if channels_first:
+        return numpy_convolution.channels_last(np.ascontiguousarray(planes), np.float32(scale))
+    return np.ascontiguousarray(planes, np.float32)
+
+
+def _features(owner: BaseModel, extractor: nn.Module) -> tuple[Encoder, list[nn.Module]] | None:
+    """An extractor as a fixed encoding of the observation, and the modules that follow it."""
     space = owner.observation_space
     if type(extractor) is FlattenExtractor and type(extractor.flatten) is nn.Flatten:
-        return _space_encoder(space, owner.normalize_images)
+        return _space_encoder(space, owner.normalize_images), []
     if type(extractor) is CombinedExtractor and all(type(part) is nn.Flatten for part in extractor.extractors.values()):
         assert isinstance(space, spaces.Dict)
         encoders = {key: _space_encoder(space[key], owner.normalize_images) for key in extractor.extractors}
-        return partial(_concatenate, encoders)
+        return partial(_concatenate, encoders), []
+    if math.prod(space.shape or ()) > MAX_IMAGE_SIZE:
+        return None
+    scale = 255 if owner.normalize_images and is_image_space(space) else 1
+    if type(extractor) is NatureCNN:
+        return partial(_planes, extractor._observation_space.shape, True, scale), [extractor.cnn, extractor.linear]
+    if type(extractor) is modules.SmallCNN:
+        return partial(_planes, extractor._observation_space.shape, extractor.channels_first, scale), [extractor.cnn]
     return None
 
 
@@ -72,16 +95,48 @@ def _is_plain(weight: th.Tensor | None) -> bool:
     )
 
 
-def _layer(module: nn.Module, parameters: ParameterVector) -> numpy_layers.Layer | None:
+def _layer(module: nn.Module, parameters: ParameterVector | None, flat: bool) -> numpy_layers.Layer | None:
+    """:param flat: whether the inputs are vectors, and not yet images."""
     if not all(map(_is_plain, module._parameters.values())):
         return None
-    if type(module) is nn.Linear:
+    if flat and type(module) is nn.Linear:
         return numpy_layers.Linear(module, parameters)
-    if type(module) is modules.NoisyLinear:
+    if flat and type(module) is modules.NoisyLinear and parameters is not None:
         return numpy_layers.NoisyLinear(module, parameters)
-    if type(module) is modules.Dueling:
+    if flat and type(module) is modules.Dueling:
         return numpy_layers.Dueling(module)
+    if not flat and type(module) is nn.Conv2d and numpy_convolution.Conv2d.matches(module):
+        return numpy_convolution.Conv2d(module, parameters)
+    if not flat and type(module) is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
+        return numpy_convolution.Flatten()
     return numpy_layers.activation(module)
+
+
+def _layers(
+    stack: Sequence[nn.Module], parameters: ParameterVector | None, flat: bool
+) -> list[numpy_layers.Layer] | None:
+    layers = []
+    for leaf in (leaf for root in stack for leaf in _leaves(root)):
+        if (layer := _layer(leaf, parameters, flat)) is None:
+            return None
+        layers.append(layer)
+        flat = flat or type(leaf) is nn.Flatten
+    return layers if flat else None
+
+
+def _weight_ids(stack: Sequence[nn.Module]) -> list[int]:
+    return [id(weight) for root in stack for leaf in _leaves(root) for weight in leaf.parameters()]
+
+
+def wakes_torch_threads(policy: BasePolicy) -> bool:
+    """Whether updates will give torch enough work to share out. All networks of such a policy should use autograd.
+
+    The idle threads of torch and of NumPy's BLAS spin, so taking turns is many times slower than using either.
+    """
+    weights = list(policy.parameters())
+    wide = [weight for weight in weights if weight.numel() >= TORCH_GRAIN_SIZE]
+    frozen = any(weight.ndim > 1 and not weight.requires_grad for weight in weights)
+    return bool(wide) and (frozen or any(hook_tables(policy.modules())) or not is_fused(policy.optimizer))
 
 
 def derive(
@@ -93,19 +148,23 @@ def derive(
 ) -> NumpyNetwork | None:
     """The NumPy form of `stack` applied to the features that `extractor` takes from an observation, or None.
 
-    The caller vouches that this is what `owner` computes.
+    The caller vouches that this is what `owner` computes. An extractor outside `parameters` is not differentiated.
     """
     parts = [owner, *(part for root in (extractor, *stack) for part in root.modules())]
     if any(hook_tables(parts)) or any("forward" in vars(part) for part in parts):
         return None
-    leaves = [leaf for root in stack for leaf in _leaves(root)]
-    weights = [id(weight) for leaf in leaves for weight in leaf.parameters()]
-    if len(set(weights)) < len(weights) or not set(weights) <= set(map(id, parameters.tensors)):
-        return None  # Tied or borrowed weights need their gradients summed.
-    encode = _encoder(owner, extractor)
-    layers = [layer for leaf in leaves if (layer := _layer(leaf, parameters)) is not None]
-    if encode is None or len(layers) < len(leaves) or not isinstance(layers[0], numpy_layers.Linear):
+    if (features := _features(owner, extractor)) is None:
+        return None
+    (encode, trunk), own = features, set(map(id, parameters.tensors))
+    borrowed = bool(trunk) and own.isdisjoint(_weight_ids(trunk))
+    weights = _weight_ids(stack if borrowed else [*trunk, *stack])
+    if len(set(weights)) < len(weights) or set(weights) != own - {id(log_std)}:
+        return None  # Tied weights need their gradients summed.
+    front, back = _layers(trunk, None if borrowed else parameters, not trunk), _layers(stack, parameters, True)
+    if front is None or not back or not isinstance((back if borrowed else front + back)[0], numpy_layers.Weighted):
         return None
     if log_std is not None:
-        layers.append(numpy_layers.AppendLogStd(log_std, parameters))
-    return NumpyNetwork(encode, layers, parameters)
+        back.append(numpy_layers.AppendLogStd(log_std, parameters))
+    if borrowed:
+        return NumpyNetwork(NumpyNetwork(encode, front, parameters), back, parameters)
+    return NumpyNetwork(encode, front + back, parameters, len(front))

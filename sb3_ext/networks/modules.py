@@ -1,9 +1,12 @@
-"""The torch layers that SB3 lacks."""
+"""The torch modules that SB3 lacks."""
 
 import math
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 from torch.nn import functional
 
@@ -46,3 +49,22 @@ class Dueling(nn.Module):
         streams = inputs.unflatten(1, (1 + self.n_actions, -1))
         value, advantages = streams[:, :1], streams[:, 1:]
         return (value + advantages - advantages.mean(dim=1, keepdim=True)).flatten(1)
+
+
+class SmallCNN(BaseFeaturesExtractor):
+    """One 3×3 convolution, as in MinAtar (Young and Tian 2019), for boards too small for SB3's `NatureCNN`.
+
+    It takes what SB3 counts as an image, and any other `[height, width, channels]` array. Hidden layers after it come
+    from `net_arch`.
+    """
+
+    def __init__(self, observation_space: spaces.Box, n_filters: int = 16) -> None:
+        is_image, shape = is_image_space(observation_space), observation_space.shape or ()
+        if len(shape) != 3 or min(sides := shape[1:] if is_image else shape[:2]) < 3:
+            raise ValueError(f"SmallCNN needs a board of at least 3×3 cells with channels, not {observation_space}")
+        super().__init__(observation_space, n_filters * (sides[0] - 2) * (sides[1] - 2))
+        self.channels_first = is_image
+        self.cnn = nn.Sequential(nn.Conv2d(shape[0 if is_image else 2], n_filters, 3), nn.ReLU(), nn.Flatten())
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return self.cnn(observations if self.channels_first else observations.permute(0, 3, 1, 2))

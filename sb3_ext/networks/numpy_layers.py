@@ -21,11 +21,15 @@ class Layer(ABC):
     @abstractmethod
     def input_gradient(self, inputs: np.ndarray, outputs: np.ndarray, gradient: np.ndarray) -> np.ndarray: ...
 
-    @abstractmethod
     def push_forward(
         self, inputs: np.ndarray, outputs: np.ndarray, change: np.ndarray | None, direction: np.ndarray
     ) -> np.ndarray:
-        """The change of the outputs, given that of the inputs (None in the first layer) and of the flat weights."""
+        """The change of the outputs, given that of the inputs (None in the first layer) and of the flat weights.
+
+        This form is for a linear map without weights.
+        """
+        assert change is not None
+        return self.forward(change)
 
     def store_weight_gradient(self, inputs: np.ndarray, gradient: np.ndarray) -> None:  # noqa: B027
         """Most layers have no weights."""
@@ -35,29 +39,52 @@ class Layer(ABC):
 
 
 @vectorized
-def _add_to_rows(matrix: np.ndarray, vector: np.ndarray) -> None:
+def add_to_rows(matrix: np.ndarray, vector: np.ndarray) -> None:
     for row in range(matrix.shape[0]):
         for column in range(matrix.shape[1]):
             matrix[row, column] += vector[column]
 
 
 @vectorized
-def _sum_rows(matrix: np.ndarray, total: np.ndarray) -> None:
+def sum_rows(matrix: np.ndarray, total: np.ndarray) -> None:
     total[:] = 0
     for row in range(matrix.shape[0]):
         for column in range(matrix.shape[1]):
             total[column] += matrix[row, column]
 
 
-class Linear(Layer):
-    def __init__(self, module: nn.Linear, parameters: ParameterVector) -> None:
+class Weighted(Layer):
+    """A map that is linear in its inputs and in its weights. Without `parameters`, it only runs forward."""
+
+    def __init__(self, module: nn.Linear | nn.Conv2d, parameters: ParameterVector | None) -> None:
+        assert module.bias is not None
         self.weight, self.bias = module.weight.detach().numpy(), module.bias.detach().numpy()
-        self.weight_gradient, self.bias_gradient = map(parameters.gradient_of, (module.weight, module.bias))
-        self.weight_span, self.bias_span = map(parameters.span_of, (module.weight, module.bias))
+        if parameters is not None:
+            self.weight_gradient, self.bias_gradient = map(parameters.gradient_of, (module.weight, module.bias))
+            self.weight_span, self.bias_span = map(parameters.span_of, (module.weight, module.bias))
+
+    @abstractmethod
+    def _apply(self, inputs: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray: ...
 
     def forward(self, inputs: np.ndarray) -> np.ndarray:
-        outputs = inputs.dot(self.weight.T)
-        _add_to_rows(outputs, self.bias)
+        return self._apply(inputs, self.weight, self.bias)
+
+    def push_forward(
+        self, inputs: np.ndarray, outputs: np.ndarray, change: np.ndarray | None, direction: np.ndarray
+    ) -> np.ndarray:
+        result = self._apply(inputs, direction[self.weight_span].reshape(self.weight.shape), direction[self.bias_span])
+        if change is not None:
+            result += self._apply(change, self.weight, None)
+        return result
+
+
+class Linear(Weighted):
+    def _apply(self, inputs: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+        # BLAS is nearly twice as fast with a large matrix on the left.
+        large = weight.size > 1024 * len(inputs) > 1024 * 8
+        outputs = weight.dot(inputs.T).T.copy() if large else inputs.dot(weight.T)
+        if bias is not None:
+            add_to_rows(outputs, bias)
         return outputs
 
     def input_gradient(self, inputs: np.ndarray, outputs: np.ndarray, gradient: np.ndarray) -> np.ndarray:
@@ -65,16 +92,7 @@ class Linear(Layer):
 
     def store_weight_gradient(self, inputs: np.ndarray, gradient: np.ndarray) -> None:
         gradient.T.dot(inputs, self.weight_gradient)
-        _sum_rows(gradient, self.bias_gradient)
-
-    def push_forward(
-        self, inputs: np.ndarray, outputs: np.ndarray, change: np.ndarray | None, direction: np.ndarray
-    ) -> np.ndarray:
-        result = inputs.dot(direction[self.weight_span].reshape(self.weight.shape).T)
-        _add_to_rows(result, direction[self.bias_span])
-        if change is not None:
-            result += change.dot(self.weight.T)
-        return result
+        sum_rows(gradient, self.bias_gradient)
 
 
 @vectorized
@@ -205,12 +223,6 @@ class Dueling(Layer):
 
     def input_gradient(self, inputs: np.ndarray, outputs: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         return _stream_gradients(gradient.reshape(len(inputs), self.n_actions, -1)).reshape(inputs.shape)
-
-    def push_forward(
-        self, inputs: np.ndarray, outputs: np.ndarray, change: np.ndarray | None, direction: np.ndarray
-    ) -> np.ndarray:
-        assert change is not None
-        return self.forward(change)
 
 
 class AppendLogStd(Layer):

@@ -21,13 +21,15 @@ class NumpyTape(Tape):
             self._steps.append((layer, inputs, features))
         self.outputs = features
 
-    def backward(self, output_gradient: np.ndarray) -> None:
+    def backward(self, output_gradient: np.ndarray, to_inputs: bool = False) -> Any:
+        """With `to_inputs`, also returns the gradient in the inputs."""
         gradient = np.ascontiguousarray(output_gradient, np.float32).reshape(self.outputs.shape)
         for layer, inputs, outputs in self._steps[:0:-1]:
             layer.store_weight_gradient(inputs, gradient)
             gradient = layer.input_gradient(inputs, outputs, gradient)
-        first_layer, features, _ = self._steps[0]
-        first_layer.store_weight_gradient(features, gradient)
+        first_layer, inputs, outputs = self._steps[0]
+        first_layer.store_weight_gradient(inputs, gradient)
+        return first_layer.input_gradient(inputs, outputs, gradient) if to_inputs else None
 
     def push_forward(self, direction: np.ndarray) -> np.ndarray:
         direction = direction.astype(np.float32, copy=False)
@@ -39,8 +41,10 @@ class NumpyTape(Tape):
 
 
 class NumpyNetwork(Network):
-    def __init__(self, encode: Encoder, layers: list[Layer], parameters: ParameterVector) -> None:
-        self._encode, self._layers, self.parameters = encode, layers, parameters
+    """:param trunk_depth: how many of the layers belong to the features extractor."""
+
+    def __init__(self, encode: Encoder, layers: list[Layer], parameters: ParameterVector, trunk_depth: int = 0) -> None:
+        self._encode, self._layers, self.parameters, self.trunk_depth = encode, layers, parameters, trunk_depth
 
     def _noisy_layers(self) -> list[Layer]:
         return [layer.with_noise() for layer in self._layers]
@@ -53,3 +57,9 @@ class NumpyNetwork(Network):
 
     def record(self, observations: Observations, noisy: bool = False) -> Tape:
         return NumpyTape(self._encode(observations), self._noisy_layers() if noisy else self._layers, self.parameters)
+
+    def record_trunk(self, observations: Observations) -> NumpyTape:
+        return NumpyTape(self._encode(observations), self._layers[: self.trunk_depth], self.parameters)
+
+    def record_head(self, features: np.ndarray) -> NumpyTape:
+        return NumpyTape(features, self._layers[self.trunk_depth :], self.parameters)

@@ -99,6 +99,10 @@ def _fused_settings(optimizer: th.optim.Optimizer) -> tuple[float, float, float,
     return None
 
 
+def is_fused(optimizer: th.optim.Optimizer) -> bool:
+    return _fused_settings(optimizer) is not None
+
+
 def descend(optimizer: th.optim.Optimizer, vectors: Sequence[ParameterVector], max_norm: float | None) -> float:
     """Step the parameters of `vectors`, and no others, against their gradient. Returns its norm before clipping."""
     vectors = [vector for vector in vectors if vector.size]

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch as th
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as sb3
 from torch import nn
 
-from sb3_ext.networks.derive import derive
+from sb3_ext.networks.derive import derive, wakes_torch_threads
 from sb3_ext.networks.modules import Dueling, NoisyLinear
 from sb3_ext.networks.network import Network
 from sb3_ext.networks.parameters import ParameterVector
@@ -63,12 +64,11 @@ class QNetwork(sb3.QNetwork):
         return super()._get_constructor_parameters() | self.options
 
 
-def q_network(module: sb3.QNetwork) -> tuple[Network, list[nn.Module]]:
+def q_network(module: sb3.QNetwork, policy: BasePolicy) -> tuple[Network, list[nn.Module]]:
     """Maps observations to the outputs that a `Head` reads. Also returns the modules that it uses."""
     parameters = ParameterVector(parameter for parameter in module.parameters() if parameter.requires_grad)
-    if type(module) in (QNetwork, sb3.QNetwork) and (
-        fast := derive(module, module.features_extractor, [module.q_net], parameters)
-    ):
+    stock = type(module) in (QNetwork, sb3.QNetwork) and not wakes_torch_threads(policy)
+    if stock and (fast := derive(module, module.features_extractor, [module.q_net], parameters)):
         return fast, [module]
     forward = module.outputs if isinstance(module, QNetwork) and module.atoms is not None else module
     return TorchNetwork(module, forward, parameters, train_mode=True), [module]

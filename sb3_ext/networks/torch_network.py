@@ -11,6 +11,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureC
 
 from sb3_ext.networks.modules import NoisyLinear
 from sb3_ext.networks.network import Network, Observations, Tape
+from sb3_ext.networks.numpy_convolution import channels_last
 from sb3_ext.networks.parameters import ParameterVector
 
 
@@ -66,12 +67,13 @@ class TorchNetwork(Network):
         self._device = module.device
         # Convolutions are much faster with the channels last in memory, but a custom extractor may assume otherwise.
         extractors = [part for part in module.modules() if isinstance(part, BaseFeaturesExtractor)]
-        self._channels_last = bool(extractors) and all(type(part) is NatureCNN for part in extractors)
+        self._channels_last = self._device.type == "cpu" and {type(part) for part in extractors} == {NatureCNN}
         self._noisy_layers = [layer for layer in module.modules() if isinstance(layer, NoisyLinear)]
 
     def inputs(self, observations: Observations) -> Any:
-        tensors = as_tensors(observations, self._device)
-        return tensors.to(th.float32, memory_format=th.channels_last) if self._channels_last else tensors
+        if self._channels_last and isinstance(observations, np.ndarray):
+            return th.from_numpy(channels_last(np.ascontiguousarray(observations), np.float32(1))).permute(0, 3, 1, 2)
+        return as_tensors(observations, self._device)
 
     def _run(self, observations: Observations, noisy: bool, train_mode: bool) -> th.Tensor:
         if self._module.training != train_mode:

@@ -11,7 +11,7 @@ from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticP
 from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
-from sb3_ext.networks.derive import derive
+from sb3_ext.networks.derive import derive, wakes_torch_threads
 from sb3_ext.networks.network import Network, Observations
 from sb3_ext.networks.numpy_network import NumpyNetwork
 from sb3_ext.networks.parameters import ParameterVector
@@ -82,7 +82,7 @@ def _actor_parameters(policy: ActorCriticPolicy) -> list[nn.Parameter]:
 def actor_network(policy: ActorCriticPolicy) -> tuple[Network, list[nn.Module]]:
     """Maps observations to the outputs that `action_distribution` reads. Also returns the modules that it uses."""
     parameters = ParameterVector(_actor_parameters(policy))
-    if _is_stock(policy):
+    if _is_stock(policy) and not wakes_torch_threads(policy):
         extractor, stack = policy.pi_features_extractor, [policy.mlp_extractor.policy_net, policy.action_net]
         if fast := derive(policy, extractor, stack, parameters, getattr(policy, "log_std", None)):
             return fast, [extractor, *stack]
@@ -93,7 +93,7 @@ def critic_network(policy: ActorCriticPolicy) -> tuple[Network, list[nn.Module]]
     """Maps observations to `[N, 1]` values. Its parameters leave out shared ones, so it never moves the actor."""
     shared = set(map(id, _actor_parameters(policy)))
     parameters = ParameterVector(p for p in policy.parameters() if p.requires_grad and id(p) not in shared)
-    if _is_stock(policy):
+    if _is_stock(policy) and not wakes_torch_threads(policy):
         extractor, stack = policy.vf_features_extractor, [policy.mlp_extractor.value_net, policy.value_net]
         if fast := derive(policy, extractor, stack, parameters):
             return fast, [extractor, *stack]
@@ -106,10 +106,16 @@ class JointTape:
     def __init__(self, policy: ActorCriticPolicy, actor: Network, critic: Network, observations: Observations) -> None:
         self.vectors = [actor.parameters, critic.parameters]
         if isinstance(actor, NumpyNetwork) and isinstance(critic, NumpyNetwork):
-            self._tapes = [actor.record(observations), critic.record(observations)]
+            if actor.trunk_depth and policy.pi_features_extractor is policy.vf_features_extractor:
+                trunk = actor.record_trunk(observations)
+                self._tapes: list[Any] = [actor.record_head(trunk.outputs), critic.record_head(trunk.outputs), trunk]
+            else:
+                self._tapes = [actor.record(observations), critic.record(observations)]
             self.outputs, self.values = self._tapes[0].outputs, self._tapes[1].outputs[:, 0]
             return
-        tensors = as_tensors(observations, policy.device)
+        tensors = (
+            actor.inputs(observations) if isinstance(actor, TorchNetwork) else as_tensors(observations, policy.device)
+        )
         if _is_stock(policy) and policy.share_features_extractor:
             latent_pi, latent_vf = policy.mlp_extractor(policy.extract_features(tensors))
             parts = _outputs_of(policy._get_action_dist_from_latent(latent_pi)), policy.value_net(latent_vf)
@@ -121,6 +127,9 @@ class JointTape:
     def backward(self, output_gradient: np.ndarray, value_gradient: np.ndarray) -> None:
         if len(self._tapes) == 1:
             self._tapes[0].backward(np.column_stack([output_gradient, value_gradient]))
-        else:
+        elif len(self._tapes) == 2:
             self._tapes[0].backward(output_gradient)
             self._tapes[1].backward(value_gradient)
+        else:
+            actor, critic, trunk = self._tapes
+            trunk.backward(actor.backward(output_gradient, True) + critic.backward(value_gradient, True))

@@ -54,7 +54,7 @@ class WithQCritic(ActorAgent):
     @live
     def _q(self) -> tuple[Network, list[nn.Module]]:
         assert self.q_net is not None
-        return q_network(self.q_net)
+        return q_network(self.q_net, self.policy)
 
     def _q_inputs(self, observations: Observations, actions: np.ndarray) -> tuple[Observations, tuple[Any, Any]]:
         """What to give the network, and where in its outputs Q(s,a) then lies."""

@@ -28,7 +28,7 @@ class ValueBasedActing(ReplayAgent, DQN):
 
     @live
     def _online(self) -> tuple[Network, list[nn.Module]]:
-        return q_network(self.policy.q_net)
+        return q_network(self.policy.q_net, self.policy)
 
     def _evaluate(self, observation: Any, masks: Any, noisy: bool) -> tuple[np.ndarray, np.ndarray | None, bool]:
         batch, is_batch = as_batch(self.policy, observation)

@@ -201,7 +201,7 @@ class ValueBasedAlgorithm(ValueBasedActing):
 
     @live
     def _target(self) -> tuple[Network, list[nn.Module]]:
-        return q_network(self.policy.q_net_target)
+        return q_network(self.policy.q_net_target, self.policy)
 
     def _on_step(self) -> None:
         super()._on_step()
