@@ -1,4 +1,4 @@
-"""Train on seeds that no setting was tuned on, and rewrite the table in docs/results.md."""
+"""Train on seeds that no setting was tuned on, and rewrite the tables in docs/results.md."""
 
 import argparse
 import statistics
@@ -7,14 +7,20 @@ import time
 import torch
 from joblib import Parallel, delayed
 
+import learning_cases
 import report
-from learning_cases import CASES
+import tuned_cases
+
+TABLES = {"learning": learning_cases.CASES, "tuned": tuned_cases.CASES}
+CASES = learning_cases.CASES | tuned_cases.CASES
 
 
 def run(case, seed):
     torch.set_num_threads(1)
     start = time.perf_counter()
-    return round(CASES[case].score(seed), 1), time.perf_counter() - start
+    outcome = CASES[case].score(seed)
+    score, seconds = outcome if isinstance(outcome, tuple) else (outcome, time.perf_counter() - start)
+    return round(float(score), 1), seconds
 
 
 def row(title, result):
@@ -41,10 +47,11 @@ def main():
         scores, seconds = zip(*(next(finished) for _ in range(CASES[title].n_seeds)), strict=True)
         result = {"scores": scores, "seconds": round(statistics.median(seconds), 1)}
         print(" | ".join(row(title, result)), flush=True)
-        results = report.merged_results("learning", {title: result}, CASES)
+        table = next(name for name, cases in TABLES.items() if title in cases)
+        results = report.merged_results(table, {title: result}, TABLES[table])
         report.write_table(
             "results.md",
-            "learning",
+            table,
             ["Run", "Median", "Each seed", "Target", "Time a seed"],
             [row(*item) for item in results.items()],
         )

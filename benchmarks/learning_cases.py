@@ -12,7 +12,6 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.utils import LinearSchedule
 
 import sb3_ext
 from sb3_ext.tabular import policy_evaluation
@@ -33,9 +32,14 @@ ZOO_DQN |= {"exploration_final_eps": 0.07, "policy_kwargs": {"net_arch": [256, 2
 
 @dataclass
 class Case:
-    score: Callable[[int], float]
+    #: From a seed, the score; or that and the seconds of training, if it keeps its own time.
+    score: Callable[[int], float | tuple[float, float]]
     target: float | None = None
     n_seeds: int = 5
+
+
+def n_test_episodes(env_id):
+    return 200 if env_id == PENDULUM else 20  # Its return depends mostly on where the pendulum starts.
 
 
 def final_score(name, env_id, n_steps, seed, /, noise=0.0, **arguments):
@@ -44,8 +48,8 @@ def final_score(name, env_id, n_steps, seed, /, noise=0.0, **arguments):
     model = (DQN if name == "DQN" else getattr(sb3_ext, name))(
         "MlpPolicy", env_id, seed=seed, device="cpu", **arguments
     )
-    n_episodes = 200 if env_id == PENDULUM else 20  # Its return depends mostly on where the pendulum starts.
-    return evaluate_policy(model.learn(n_steps), make_vec_env(env_id, 10, seed=10_000 + 10 * seed), n_episodes)[0]
+    envs = make_vec_env(env_id, 10, seed=10_000 + 10 * seed)
+    return evaluate_policy(model.learn(n_steps), envs, n_test_episodes(env_id))[0]
 
 
 def demonstrator_score(env_id, noise, seed):
@@ -106,8 +110,6 @@ for agent in ("REINFORCE", "OffPolicyREINFORCE"):
     )
 CASES |= run("NPG", PENDULUM, 0, note="untrained") | run("NPG", PENDULUM, 100_000) | run("REINFORCE", PENDULUM, 200_000)
 CASES |= run("REINFORCE", PENDULUM, 200_000, note="`timestep` baseline", baseline="timestep")
-NPG_PENDULUM = {"n_steps": 1024, "gamma": 0.9, "n_critic_updates": 20, "target_kl": LinearSchedule(0.03, 0.002, 1)}
-CASES |= run("NPG", PENDULUM, 100_000, -200, "with the settings on its page", **NPG_PENDULUM)
 CASES |= run("DQfD", CAR, 20_000, -130) | run("DQN", CAR, 20_000, note="SB3 with RL Zoo's settings", **ZOO_DQN)
 CASES |= run("DQfD", CAR, 30_000, -110) | run("DQfD", LANDER, 25_000, 200)
 for env_id, n_steps in ((CAR, 30_000), (LANDER, 25_000)):

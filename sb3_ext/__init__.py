@@ -1,7 +1,7 @@
 """The algorithms that Stable-Baselines3 lacks. Importing this package also registers the `Grid/...` envs."""
 
+from sb3_ext.common.grid_vec_env import GridVecEnv
 from sb3_ext.gridworlds.pictures import LearningAnimation, plot_policy, record_gif
-from sb3_ext.gridworlds.vec_env import GridVecEnv
 from sb3_ext.imitation.bc import BC
 from sb3_ext.imitation.demonstrations import Demonstrations
 from sb3_ext.networks.modules import SmallCNN
@@ -12,6 +12,8 @@ from sb3_ext.policy_gradient.lagrangian import LagrangianPG
 from sb3_ext.policy_gradient.npg import NPG
 from sb3_ext.policy_gradient.off_policy_reinforce import OffPolicyREINFORCE
 from sb3_ext.policy_gradient.reinforce import REINFORCE
+from sb3_ext.studies.comparison import Comparison
+from sb3_ext.studies.study import compare
 from sb3_ext.tabular.control import SARSA, DoubleQLearning, ExpectedSARSA, MonteCarlo, QLearning
 from sb3_ext.tabular.planners import PolicyIteration, ValueIteration
 from sb3_ext.tabular.policy import TabularPolicy
@@ -29,6 +31,7 @@ __all__ = [
     "REINFORCE",
     "SARSA",
     "ActorCritic",
+    "Comparison",
     "DQfD",
     "Demonstrations",
     "DoubleDQN",
@@ -51,6 +54,7 @@ __all__ = [
     "TDPrediction",
     "TabularPolicy",
     "ValueIteration",
+    "compare",
     "plot_policy",
     "record_gif",
 ]

@@ -2,11 +2,21 @@
 
 import argparse
 import ast
+import shlex
+import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import gymnasium as gym
+
+from sb3_ext.common.extras import import_extra
+from sb3_ext.studies.study import compare
+
+ZOO_COMMANDS = {"train": "train or tune an agent through RL Zoo", "enjoy": "watch an agent that `train` saved"}
 
 
 def _keyword(text: str) -> tuple[str, Any]:
@@ -44,9 +54,57 @@ def _record(options: argparse.Namespace) -> None:
         record(env, options.output, options.keys, options.episodes, options.seed, options.fps)
 
 
+def _show(options: argparse.Namespace) -> None:
+    from sb3_ext.gridworlds.show import show
+
+    show(options.source, options.output, options.gamma, options.animate, dict(options.env_kwargs))
+
+
+def _compare(options: argparse.Namespace) -> None:
+    agents = {}
+    for text in options.agents:
+        name, *settings = shlex.split(text) or [""]
+        agents[text] = name, dict(map(_keyword, settings))
+    envs: Any = options.envs
+    if options.env_kwargs:
+        envs = {env_id: partial(gym.make, env_id, **dict(options.env_kwargs)) for env_id in envs}
+    names = "seeds", "folder", "n_evaluations", "n_eval_episodes", "n_jobs", "ray_address"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* runs failed")  # The table names them.
+        comparison = compare(agents, envs, options.steps, **{name: getattr(options, name) for name in names})
+    print(comparison)
+    if comparison.curves:
+        print(f"Wrote summary.csv, curves.csv and curves.png in {options.folder}")
+    if comparison.failures:
+        raise SystemExit(1)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sb3-ext")
     commands = parser.add_subparsers(required=True)
+    for name, summary in ZOO_COMMANDS.items():
+        commands.add_parser(name, help=summary)
+
+    show = commands.add_parser("show", help="solve a grid, and open or save its picture")
+    show.add_argument("source", metavar="ENV_ID_OR_MAP")
+    show.add_argument("-o", "--output", help="a picture or a .gif to write, in place of a window")
+    show.add_argument("--gamma", type=float, default=0.99, help="the discount (default: 0.99)")
+    show.add_argument("--animate", choices=("sweeps", "episode"), help="for a .gif, the default is sweeps")
+    _add_env_arguments(show)
+    show.set_defaults(run=_show)
+
+    study = commands.add_parser("compare", help="train agents on envs over several seeds, and compare them")
+    study.add_argument("--agents", nargs="+", required=True, help="names, or quoted like 'npg target_kl=0.02'")
+    study.add_argument("--envs", nargs="+", required=True, metavar="ENV_ID")
+    study.add_argument("-n", "--steps", type=_positive, default=100_000, help="for each run (default: 100000)")
+    study.add_argument("--seeds", type=_positive, default=5, help="how many (default: 5)")
+    study.add_argument("-o", "--folder", default="comparison", help="keeps finished runs (default: comparison)")
+    study.add_argument("--evaluations", dest="n_evaluations", type=_positive, default=10, help="points on a curve")
+    study.add_argument("--episodes", dest="n_eval_episodes", type=_positive, default=20, help="in an evaluation")
+    study.add_argument("--jobs", dest="n_jobs", type=int, default=-1, help="runs at once (default: one a core)")
+    study.add_argument("--ray", dest="ray_address", metavar="ADDRESS", help="of a running Ray cluster, or auto")
+    _add_env_arguments(study)
+    study.set_defaults(run=_compare)
 
     record = commands.add_parser("record", help="record demonstrations from the keyboard")
     record.add_argument("env_id")
@@ -61,10 +119,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        options.run(options)
-    except (ValueError, OSError, ImportError, gym.error.Error) as error:
+        if arguments and arguments[0] in ZOO_COMMANDS:  # The Zoo has its own parser.
+            import_extra("rl_zoo3", "zoo")
+            getattr(import_module("sb3_ext.zoo"), arguments[0])(arguments[1:])
+        else:
+            options = _parser().parse_args(arguments)
+            options.run(options)
+    except (ValueError, OSError, ImportError, gym.error.Error, argparse.ArgumentTypeError) as error:
         raise SystemExit(f"sb3-ext: {error}") from error
     except KeyboardInterrupt:
         raise SystemExit(130) from None

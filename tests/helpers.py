@@ -7,6 +7,7 @@ from stable_baselines3.common.logger import KVWriter, Logger
 
 import sb3_ext
 from sb3_ext.policy_gradient.rollout import Rollout
+from sb3_ext.studies.names import agents_of
 
 QUICK_REPLAY = {"learning_starts": 8, "buffer_size": 200, "batch_size": 8, "target_update_interval": 10}
 #: Settings that make each agent update within 40 steps.
@@ -26,11 +27,18 @@ QUICK = {
 }
 
 
+EXPORTED = agents_of("sb3_ext").values()
+#: The conformance tests run over these two, so an agent is covered by being exported.
+TABULAR = [agent.__name__ for agent in EXPORTED if "TabularPolicy" in agent.policy_aliases]
+DEEP = [agent.__name__ for agent in EXPORTED if agent.__name__ not in TABULAR]
+
+
 def quick(name, env, policy="MlpPolicy", **kwargs):
+    policy = "TabularPolicy" if name in TABULAR else policy
     if name in ("DQfD", "BC") and "demonstrations" not in kwargs:
         env.action_space.seed(0)
         kwargs["demonstrations"] = sb3_ext.Demonstrations.collect(lambda _: env.action_space.sample(), env, 2, seed=0)
-    return getattr(sb3_ext, name)(policy, env, **({"seed": 0, "device": "cpu"} | QUICK[name] | kwargs))
+    return getattr(sb3_ext, name)(policy, env, **({"seed": 0, "device": "cpu"} | QUICK.get(name, {}) | kwargs))
 
 
 def weights(model):

@@ -10,7 +10,6 @@ import torch as th
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common import callbacks
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -18,16 +17,10 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sb3_ext
-from helpers import QUICK, At, quick, record_logs, weights
+from helpers import DEEP, QUICK, At, quick, record_logs, weights
 from sb3_ext.common.observations import join
 from toy_envs import IMAGE, MIXED, VECTOR, Clock, Noise
 
-EXPORTED = {name: getattr(sb3_ext, name) for name in sb3_ext.__all__}
-AGENTS = [
-    name
-    for name, value in EXPORTED.items()
-    if isinstance(value, type) and issubclass(value, BaseAlgorithm) and "MlpPolicy" in value.policy_aliases
-]
 DIAGNOSTICS = {
     "REINFORCE": ["gradient_variance", "baseline"],
     "OffPolicyREINFORCE": ["effective_sample_size"],
@@ -37,7 +30,7 @@ DIAGNOSTICS = {
     "Retrace": ["loss", "mean_trace"],
     "DQfD": ["loss", "one_step_loss", "n_step_loss", "margin_loss", "l2_loss", "demonstration_share"],
 }
-pytestmark = pytest.mark.parametrize("name", AGENTS)
+pytestmark = pytest.mark.parametrize("name", DEEP)
 
 
 def needs_env_steps(name):
@@ -81,7 +74,7 @@ def test_observation_spaces(name, policy, space, tmp_path):
 
 @pytest.mark.parametrize("space", [spaces.Box(-0.1, 0.1, (2, 2)), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3)])
 def test_action_spaces(name, space):
-    if issubclass(EXPORTED[name], OffPolicyAlgorithm):
+    if issubclass(getattr(sb3_ext, name), OffPolicyAlgorithm):
         with pytest.raises(AssertionError, match="only supports"):
             quick(name, Noise(VECTOR, space))
         return
@@ -247,6 +240,48 @@ def test_nan_from_the_env_is_named_before_weights_change(name, broken):
     with pytest.raises(ValueError, match=f"NaN or infinite {broken}"):
         model.learn(40)
     assert_array_equal(weights(model), before)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("how", ["reward", "Adam", "SGD"])
+def test_a_diverged_update_is_never_silent(name, how):
+    env = gym.wrappers.TransformReward(Noise(), lambda reward: reward * (1e25 if how == "reward" else 1e3))
+    options = (
+        {} if how == "reward" else {"learning_rate": 3e37, "policy_kwargs": {"optimizer_class": getattr(th.optim, how)}}
+    )
+    model = quick(name, env, **options)
+    for _ in range(3):
+        try:
+            model.learn(20)
+        except (ValueError, RuntimeError) as error:
+            assert "diverged" in str(error) or "overflow" in str(error)
+            return
+        assert np.isfinite(weights(model)).all()
+
+
+def test_windows_and_rollouts_of_one_step(name):
+    if name in ("REINFORCE", "OffPolicyREINFORCE", "BC"):
+        assert trains(quick(name, Noise(length=1), **{"batch_size" if name == "BC" else "n_episodes": 1}))
+    else:
+        assert trains(quick(name, Noise(), n_steps=1))
+
+
+def test_what_cannot_fit_in_memory_is_refused(name):
+    if name in ("REINFORCE", "OffPolicyREINFORCE", "BC"):
+        pytest.skip("it sets no memory aside")
+    with pytest.raises(ValueError, match=r"needs .* GB.*Lower .*n_steps"):
+        quick(name, Noise(), n_steps=10**13)
+
+
+def test_the_users_policy_kwargs_are_left_alone(name, tmp_path):
+    given = {"net_arch": [5], "optimizer_kwargs": {"eps": 1e-3}}
+    model = quick(name, Noise(), policy_kwargs=given).learn(20)
+    assert given == {"net_arch": [5], "optimizer_kwargs": {"eps": 1e-3}}
+    assert model.policy.optimizer.defaults["eps"] == 1e-3
+    model.save(tmp_path / "model")
+    assert_array_equal(weights(type(model).load(tmp_path / "model", policy_kwargs=given, device="cpu")), weights(model))
+    with pytest.raises(ValueError, match="policy kwargs"):
+        type(model).load(tmp_path / "model", policy_kwargs={"net_arch": [6]})
 
 
 def test_monitor_statistics_are_logged(name):

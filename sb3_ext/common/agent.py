@@ -1,6 +1,7 @@
 """The base of every agent, with the one collector."""
 
 import io
+import time
 from abc import abstractmethod
 from collections.abc import Iterable
 from copy import deepcopy
@@ -10,9 +11,10 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.utils import safe_mean
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.common.checks import check_finite
+from sb3_ext.common.checks import FORMAT_VERSION, check_finite, check_format
 from sb3_ext.common.files import PathLike, atomic_writer
 from sb3_ext.common.stepping import step_envs
 from sb3_ext.networks.live import DerivedCache
@@ -33,6 +35,8 @@ class Agent(BaseAlgorithm):
         """The envs were reset from outside, so whatever spans steps must break here."""
 
     def _prepare_setup(self) -> None:
+        check_format("The model", getattr(self, "format_version", FORMAT_VERSION))
+        self.format_version = FORMAT_VERSION
         self._check_arguments()
         self._derived = DerivedCache()
 
@@ -61,6 +65,19 @@ class Agent(BaseAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_derived"]
+
+    def _dump_progress(self) -> None:
+        """SB3's usual keys, for the agents whose SB3 base class has no `dump_logs`."""
+        seconds = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
+        if self.ep_info_buffer:
+            self.logger.record("rollout/ep_rew_mean", safe_mean([info["r"] for info in self.ep_info_buffer]))
+            self.logger.record("rollout/ep_len_mean", safe_mean([info["l"] for info in self.ep_info_buffer]))
+        if self.ep_success_buffer:
+            self.logger.record("rollout/success_rate", safe_mean(self.ep_success_buffer))
+        self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
+        self.logger.record("time/time_elapsed", int(seconds), exclude="tensorboard")
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(step=self.num_timesteps)
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
         # torch's optimizers keep the tensors that they are given, which may be another model's live state.

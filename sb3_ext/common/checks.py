@@ -3,11 +3,16 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 from gymnasium import spaces
+
+#: Of saved models and replay buffers. Raise it, and migrate on loading, when a stored attribute changes its meaning.
+FORMAT_VERSION = 1
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, above: bool = False) -> None:
@@ -39,10 +44,29 @@ def check_clipping(max_grad_norm: float | None) -> None:
         check_number("max_grad_norm", max_grad_norm, 0, above=True)
 
 
+def _memory_limit() -> int:
+    """The machine's memory, or less in a container or under `ulimit -v`."""
+    limits = [psutil.virtual_memory().total]
+    if psutil.LINUX:
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+        if CONTAINER_LIMIT.exists() and (text := CONTAINER_LIMIT.read_text("ascii").strip()).isdecimal():
+            limits.append(int(text))
+    return min(limit for limit in limits if limit > 0)
+
+
 def check_memory(what: str, n_bytes: float, remedy: str) -> None:
-    total = psutil.virtual_memory().total
-    if n_bytes > total:
-        raise ValueError(f"{what} needs {n_bytes / 1e9:,.1f} GB, but this machine has {total / 1e9:,.1f} GB. {remedy}")
+    if n_bytes > (limit := _memory_limit()):
+        raise ValueError(f"{what} needs {n_bytes / 1e9:,.1f} GB, but the memory is {limit / 1e9:,.1f} GB. {remedy}")
+
+
+def observation_bytes(space: spaces.Space) -> int:
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    return sum(math.prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in parts)
+
+
+def check_format(what: str, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{what} has format {version}, and this sb3-ext reads up to {FORMAT_VERSION}. Upgrade it.")
 
 
 def check_finite(name: str, values: Any, timestep: int) -> None:

@@ -18,8 +18,8 @@ from stable_baselines3.common.vec_env import (
     VecTransposeImage,
 )
 
+from sb3_ext.common.grid_vec_env import GridVecEnv
 from sb3_ext.common.observations import join
-from sb3_ext.gridworlds.vec_env import GridVecEnv
 from sb3_ext.policy_gradient.actor_critic import ActorCritic
 from sb3_ext.policy_gradient.reinforce import REINFORCE
 from sb3_ext.tabular import policy_evaluation

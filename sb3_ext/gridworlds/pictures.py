@@ -67,7 +67,11 @@ def plot_policy(
     return picture
 
 
-def _episode_frames(view: AgentView, seed: int | None, deterministic: bool, max_steps: int) -> Iterator[np.ndarray]:
+def episode_frames(
+    view: AgentView, seed: int | None = None, deterministic: bool = True, max_steps: int = 500
+) -> Iterator[np.ndarray]:
+    if isinstance(view.env, GridEnv):
+        _overlay(view, "values", "")
     env, player = view.env, Player(view.model, deterministic)
     stacks: dict[int, Any] = {}
     observation, info = env.reset(seed=seed)
@@ -99,10 +103,8 @@ def record_gif(
         raise ValueError(f"{view.env} cannot render to rgb_array, so it cannot be recorded")
     fps = min(view.env.metadata.get("render_fps", 30), 50) if fps is None else fps
     check_number("fps", fps, 0, 100, above=True)
-    if isinstance(view.env, GridEnv):
-        _overlay(view, "values", "")
     with view.env:
-        _save_gif(map(_as_gif_frame, _episode_frames(view, seed, deterministic, max_steps)), path, fps)
+        _save_gif(map(_as_gif_frame, episode_frames(view, seed, deterministic, max_steps)), path, fps)
 
 
 class LearningAnimation(EveryNTimesteps):

@@ -1,6 +1,5 @@
 """Behaviour cloning."""
 
-import time
 from copy import deepcopy
 from typing import Any, Self, TypeVar
 
@@ -120,11 +119,8 @@ class BC(ActorAgent):
         )
 
     def dump_logs(self) -> None:
-        seconds = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
-        self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
-        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.dump(self.num_timesteps)
+        self._dump_progress()
 
     def learn(
         self,

@@ -11,7 +11,11 @@ import torch as th
 from sb3_ext.networks.parameters import ParameterVector
 from sb3_ext.ops.jit import vectorized
 
-DIVERGED = "Training diverged: the gradient is NaN or infinite. The weights are as before this update."
+DIVERGED = "Training diverged: the gradient is NaN or overflows. The weights are as before this update."
+#: Optimizers square the gradient in single precision.
+MAX_GRADIENT_NORM = 1e19
+#: Below this rate an adaptive step cannot overflow, so its result needs no check.
+MAX_FUSED_RATE = 1e6
 
 
 @vectorized
@@ -90,7 +94,13 @@ def _fused_settings(optimizer: th.optim.Optimizer) -> tuple[float, float, float,
     group = optimizer.param_groups[0]
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
     coupled_decay = group.get("weight_decay") and not group.get("decoupled_weight_decay")
-    if hooked or len(optimizer.param_groups) > 1 or coupled_decay or group.get("maximize"):
+    if (
+        hooked
+        or len(optimizer.param_groups) > 1
+        or coupled_decay
+        or group.get("maximize")
+        or group["lr"] > MAX_FUSED_RATE
+    ):
         return None
     if type(optimizer) in (th.optim.Adam, th.optim.AdamW) and not group["amsgrad"]:
         return float(group["lr"]), group["betas"][0], group["betas"][1], group["eps"], True
@@ -107,7 +117,7 @@ def descend(optimizer: th.optim.Optimizer, vectors: Sequence[ParameterVector], m
     """Step the parameters of `vectors`, and no others, against their gradient. Returns its norm before clipping."""
     vectors = [vector for vector in vectors if vector.size]
     norm = math.sqrt(sum(vector.squared_gradient_norm() for vector in vectors))
-    if not math.isfinite(norm):
+    if not (math.isfinite(norm) and min(norm, max_norm or norm) < MAX_GRADIENT_NORM):
         raise ValueError(DIVERGED)
     if max_norm is not None and norm > max_norm:
         for vector in vectors:
@@ -129,4 +139,6 @@ def descend(optimizer: th.optim.Optimizer, vectors: Sequence[ParameterVector], m
         for parameter, view in zip(vector.tensors, vector.gradient_views, strict=True):
             parameter.grad = view
     optimizer.step()
+    if not all(math.isfinite(vector.squared_norm()) for vector in vectors):
+        raise ValueError("Training diverged: the optimizer made some weights NaN or infinite. Lower learning_rate.")
     return norm

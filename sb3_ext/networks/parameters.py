@@ -76,6 +76,9 @@ class ParameterVector:
     def squared_gradient_norm(self) -> float:
         return self._squared_norm(self.gradient)
 
+    def squared_norm(self) -> float:
+        return self._squared_norm(self.values)
+
     def move(self, step: np.ndarray) -> None:
         self.values += self._native(step)
 
@@ -87,4 +90,4 @@ class ParameterVector:
     def add_l2_gradient(self, weight: float) -> float:
         """Add the gradient of weight·‖θ‖², and return ‖θ‖²."""
         self.gradient += (2 * weight) * self.values
-        return self._squared_norm(self.values)
+        return self.squared_norm()

@@ -1,11 +1,12 @@
 """Actor-critic with experience replay (Wang et al. 2017), for Discrete actions."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, RolloutReturn, Schedule
 from torch import nn
 
 from sb3_ext.common.checks import check_clipping, check_count, check_number
@@ -71,7 +72,7 @@ class ACER(WithQCritic, ReplayAgent):
             env,  # type: ignore[arg-type]
             learning_rate,
             buffer_size,
-            learning_starts=0,  # To SB3 this would also hold back the on-policy updates.
+            learning_starts=learning_starts,
             batch_size=batch_size,
             tau=tau,
             gamma=gamma,
@@ -81,7 +82,6 @@ class ACER(WithQCritic, ReplayAgent):
             supported_action_spaces=(spaces.Discrete,),
             **kwargs,
         )
-        self.replay_starts = learning_starts
         self.replay_ratio = replay_ratio
         self.correction_clip = correction_clip
         self.trust_region = trust_region
@@ -96,7 +96,6 @@ class ACER(WithQCritic, ReplayAgent):
         self.train_freq = self.n_steps
         super()._check_arguments()
         check_count("buffer_size", self.buffer_size, self.n_steps * self.n_envs)
-        check_count("learning_starts", self.replay_starts, 0)
         check_number("correction_clip", self.correction_clip, 0, above=True)
         check_clipping(self.max_grad_norm)
         for name in ("replay_ratio", "delta", "ent_coef"):
@@ -132,19 +131,30 @@ class ACER(WithQCritic, ReplayAgent):
         logits = self._actor(self._last_obs)
         return self._distribution.sample(logits), _probabilities(logits)
 
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
+        """The fresh steps get their update here, since SB3 calls `train` only after `learning_starts`."""
+        result = super().collect_rollouts(*args, **kwargs)
+        if result.continue_training:
+            storage = self.replay_buffer.storage
+            firsts = storage.cursor - self.n_steps * self.n_envs + np.arange(self.n_envs)
+            self._update_on([self._segments(firsts, storage.capacity)])
+        return result
+
     def train(self, gradient_steps: int, batch_size: int) -> None:
+        size = self.replay_buffer.storage.n_filled
+        firsts = np.random.randint(size, size=(np.random.poisson(self.replay_ratio), batch_size))
+        if len(firsts):
+            self._update_on(self._segments(firsts, size))
+
+    def _segments(self, firsts: np.ndarray, size: int) -> np.ndarray:
+        """The `n_steps` slots from each first one. An env's steps lie `n_envs` slots apart."""
+        return (firsts[..., None] + np.arange(self.n_steps) * self.n_envs) % size
+
+    def _update_on(self, batches: Iterable[np.ndarray]) -> None:
         self._update_learning_rate(self.policy.optimizer)
-        storage, networks = self.replay_buffer.storage, (self._actor, self._q, self._average)
-        # An env's steps lie n_envs slots apart.
-        along = np.arange(self.n_steps) * self.n_envs
-        self._update(
-            *networks,
-            (storage.cursor - self.n_steps * self.n_envs + np.arange(self.n_envs)[:, None] + along) % storage.capacity,
-        )
-        for _ in range(np.random.poisson(self.replay_ratio) if storage.n_filled >= self.replay_starts else 0):
-            self._update(
-                *networks, (np.random.randint(storage.n_filled, size=(batch_size, 1)) + along) % storage.n_filled
-            )
+        networks = self._actor, self._q, self._average
+        for segments in batches:
+            self._update(*networks, segments)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _update(self, actor: Network, critic: Network, average: Network, segments: np.ndarray) -> None:

@@ -13,7 +13,15 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
 from sb3_ext.common.agent import Collector
-from sb3_ext.common.checks import check_clipping, check_count, check_number, check_schedule, check_zero_based
+from sb3_ext.common.checks import (
+    check_clipping,
+    check_count,
+    check_memory,
+    check_number,
+    check_schedule,
+    check_zero_based,
+    observation_bytes,
+)
 from sb3_ext.common.observations import select
 from sb3_ext.networks.live import live
 from sb3_ext.networks.network import Network, Observations
@@ -60,6 +68,8 @@ class PolicyGradientAlgorithm(ActorAgent, Collector, OnPolicyAlgorithm):
     def _check_arguments(self) -> None:
         check_schedule("learning_rate", self.learning_rate)
         check_count("n_steps", self.n_steps)
+        n_bytes = int(self.n_steps) * self.n_envs * (3 * observation_bytes(self.observation_space) + 32)
+        check_memory("A rollout", n_bytes, "Lower n_steps.")
         check_number("gamma", self.gamma, 0, 1)
         check_number("gae_lambda", self.gae_lambda, 0, 1)
         check_number("ent_coef", self.ent_coef, 0)

@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
-from sb3_ext.common.checks import check_choice, check_count, check_number, check_schedule
+from sb3_ext.common.checks import check_choice, check_count, check_memory, check_number, check_schedule
 from sb3_ext.common.observations import select
 from sb3_ext.networks.network import Observations
 from sb3_ext.networks.optimizer import DIVERGED
@@ -19,6 +19,12 @@ from sb3_ext.policy_gradient.rollout import Rollout
 
 #: The Fisher matrix of this many parameters takes 0.8 GB.
 MAX_EXACT_PARAMETERS = 10_000
+
+
+def _finite(vector: np.ndarray) -> np.ndarray:
+    if not np.isfinite(vector).all():
+        raise ValueError(DIVERGED)
+    return vector
 
 
 class NPG(PolicyGradientAlgorithm):
@@ -99,15 +105,17 @@ class NPG(PolicyGradientAlgorithm):
                 f"solver='exact' takes at most {MAX_EXACT_PARAMETERS:,} actor parameters, and this policy has "
                 f"{size:,}. Use solver='cg' or a smaller net_arch."
             )
+        if self.solver == "exact":
+            check_memory("The exact Fisher matrix", 8 * size**2, "Use solver='cg' or a smaller net_arch.")
 
     def _update(self, rollout: Rollout) -> None:
         advantages, value_targets = self._advantages(rollout, self.gae_lambda)
         actor, distribution = self._actor, self._distribution
         tape = actor.record(rollout.observations)
         old = tape.outputs
-        gradient = tape.pull_back(distribution.score(old, rollout.actions) * advantages[:, None]) / len(rollout)
-        if not np.isfinite(gradient).all():
-            raise ValueError(DIVERGED)
+        gradient = _finite(
+            tape.pull_back(distribution.score(old, rollout.actions) * advantages[:, None]) / len(rollout)
+        )
         output_fisher = distribution.fisher(old)
 
         def fisher(vector: np.ndarray) -> np.ndarray:
@@ -118,7 +126,7 @@ class NPG(PolicyGradientAlgorithm):
         else:
             direction = exact_solve(self._fisher_matrix(rollout.observations, old), gradient, self.cg_damping)
         target_kl = FloatSchedule(self.target_kl)(self._current_progress_remaining)
-        actor.parameters.move(kl_normalized_step(fisher, direction, target_kl))
+        actor.parameters.move(_finite(kl_normalized_step(fisher, direction, target_kl)))
 
         new = actor(rollout.observations)
         ratios = np.exp(distribution.log_prob(new, rollout.actions) - distribution.log_prob(old, rollout.actions))

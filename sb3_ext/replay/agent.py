@@ -13,7 +13,15 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.common.agent import Collector
-from sb3_ext.common.checks import check_count, check_number, check_schedule, check_zero_based
+from sb3_ext.common.checks import (
+    check_count,
+    check_format,
+    check_memory,
+    check_number,
+    check_schedule,
+    check_zero_based,
+    observation_bytes,
+)
 from sb3_ext.common.files import PathLike, atomic_writer
 from sb3_ext.common.masks import MaskTracker
 from sb3_ext.common.observations import apply
@@ -41,6 +49,8 @@ class ReplayAgent(Collector, OffPolicyAlgorithm):
         check_count("batch_size", self.batch_size)
         check_count("gradient_steps", self.gradient_steps, -1)
         check_count("n_steps", self.n_steps)
+        n_bytes = int(self.batch_size) * (int(self.n_steps) * 32 + observation_bytes(self.observation_space))
+        check_memory("A batch of windows", n_bytes, "Lower batch_size or n_steps.")
         check_number("gamma", self.gamma, 0, 1)
         check_number("tau", self.tau, 0, 1)
         self._convert_train_freq()
@@ -152,6 +162,7 @@ class ReplayAgent(Collector, OffPolicyAlgorithm):
         buffer = load_from_pkl(path, self.verbose)
         if not isinstance(buffer, WindowBuffer):
             raise ValueError(f"{path} holds a {type(buffer).__name__}, not a buffer saved by an sb3-ext agent")
+        check_format(str(path), buffer.format_version)
         if (buffer.observation_space, buffer.action_space) != (self.observation_space, self.action_space):
             raise ValueError(
                 f"{path} was filled on the spaces {buffer.observation_space} and {buffer.action_space}, but this "

@@ -11,11 +11,11 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.common.checks import check_memory
+from sb3_ext.common.checks import FORMAT_VERSION, check_memory, observation_bytes
 from sb3_ext.common.observations import apply
 from sb3_ext.networks.network import Observations
 from sb3_ext.networks.torch_network import as_tensors
-from sb3_ext.replay.storage import STEP, Storage, record_type
+from sb3_ext.replay.storage import STEP, Storage
 from sb3_ext.replay.sum_tree import SumTree
 
 
@@ -57,9 +57,10 @@ class WindowBuffer(ReplayBuffer):
         self.buffer_size = max(buffer_size // n_envs, 1)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        n_bytes = buffer_size * (record_type(observation_space).itemsize + STEP.itemsize)
+        n_bytes = int(buffer_size) * (observation_bytes(observation_space) + STEP.itemsize)
         check_memory(f"A replay buffer of {buffer_size:,} transitions", n_bytes, "Lower buffer_size.")
         self.priority_alpha: float | None = None
+        self.format_version = FORMAT_VERSION
         self.reset()
 
     def reset(self) -> None:

@@ -119,7 +119,7 @@ def _chain(successors: np.ndarray, firsts: np.ndarray, size: int) -> np.ndarray:
     return slots
 
 
-def record_type(space: spaces.Space) -> np.dtype:
+def _record_type(space: spaces.Space) -> np.dtype:
     """One observation as one record, so that the compiled loops can move any space as bytes."""
     parts = space.spaces if isinstance(space, spaces.Dict) else {"": space}
     return np.dtype([(f"_{key}", part.dtype, part.shape) for key, part in parts.items()], align=True)
@@ -143,7 +143,7 @@ def _grown(array: np.ndarray, extra: int, used: Any = slice(None)) -> np.ndarray
 class Storage:
     def __init__(self, capacity: int, space: spaces.Space) -> None:
         self.capacity = capacity
-        self._record = record_type(space)
+        self._record = _record_type(space)
         self._keys = list(space.spaces) if isinstance(space, spaces.Dict) else None
         self.steps = np.zeros(capacity, STEP)
         self._observations = np.zeros((capacity, self._record.itemsize), np.uint8)

@@ -11,19 +11,25 @@ from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecMonitor
 
-from sb3_ext.gridworlds.vec_env import GridVecEnv
+from sb3_ext.common.grid_vec_env import GridVecEnv
 from sb3_ext.tabular.loops import Dynamics, Episodes
 from tabular_envs import FiniteMDP, FiniteMDPEnv, GridEnv
 from tabular_envs.sampling import start_table
 
 #: Each known env, and the attribute that holds its state.
 _STATE_ATTRIBUTES = {FiniteMDPEnv: "state", GridEnv: "state", FrozenLakeEnv: "s", CliffWalkingEnv: "s", TaxiEnv: "s"}
-_HARMLESS = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, Monitor)
+_HARMLESS = (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, Monitor)
+#: By name, since importing RL Zoo puts its own class in the place of Gymnasium's.
+_TIME_LIMITS = {("gymnasium.wrappers.common", "TimeLimit"), ("rl_zoo3.gym_patches", "PatchedTimeLimit")}
 _NO_LIMIT = 2**62
 
 
 def _layers(env: gym.Env) -> list[Any]:
     return [env, *(_layers(env.env) if isinstance(env, gym.Wrapper) else [])]
+
+
+def _is_time_limit(layer: Any) -> bool:
+    return (type(layer).__module__, type(layer).__name__) in _TIME_LIMITS
 
 
 def _is_patched(layer: Any) -> bool:
@@ -33,11 +39,11 @@ def _is_patched(layer: Any) -> bool:
 def _is_known(layers: list[Any]) -> bool:
     *outer, base = layers
     monitors = [layer for layer in outer if type(layer) is Monitor]
-    kinds = [type(layer) for layer in outer if type(layer) in (Monitor, wrappers.TimeLimit)]
+    limits = [_is_time_limit(layer) for layer in outer if type(layer) is Monitor or _is_time_limit(layer)]
     return (
         type(base) in _STATE_ATTRIBUTES
-        and all(type(layer) in _HARMLESS for layer in outer)
-        and kinds in ([], [Monitor], [wrappers.TimeLimit], [Monitor, wrappers.TimeLimit])
+        and all(type(layer) in _HARMLESS or _is_time_limit(layer) for layer in outer)
+        and limits in ([], [False], [True], [False, True])  # At most one of each, with the monitor outside.
         and not any(map(_is_patched, layers))
         and not any(monitor.info_keywords or monitor.reset_keywords for monitor in monitors)
         and not getattr(base, "fickle_passenger", False)
@@ -57,7 +63,8 @@ def model_for_planning(envs: VecEnv, n_states: int) -> FiniteMDP:
         changers = [type(envs).__name__]
     elif isinstance(envs, DummyVecEnv):
         watchers = (*_HARMLESS, wrappers.RecordEpisodeStatistics, wrappers.RecordVideo, wrappers.HumanRendering)
-        changers = [type(layer).__name__ for layer in _layers(envs.envs[0])[:-1] if not isinstance(layer, watchers)]
+        outer = [layer for layer in _layers(envs.envs[0])[:-1] if not _is_time_limit(layer)]
+        changers = [type(layer).__name__ for layer in outer if not isinstance(layer, watchers)]
     else:
         kinds = gym.RewardWrapper, gym.ActionWrapper, gym.ObservationWrapper
         changers = [kind.__name__ for kind in kinds if envs.env_is_wrapped(kind, 0)[0]]
@@ -115,7 +122,7 @@ class _KnownDummyVecEnv(KnownEnvs):
             for layer in outer:
                 if type(layer) is Monitor:
                     playing.lengths[index], playing.returns[index] = len(layer.rewards), sum(layer.rewards)
-                elif type(layer) is wrappers.TimeLimit:
+                elif _is_time_limit(layer):
                     playing.lengths[index] = layer._elapsed_steps
         return playing
 
@@ -132,7 +139,7 @@ class _KnownDummyVecEnv(KnownEnvs):
                     layer.total_steps += n_steps
                     own = finished.places == index
                     _record(layer, finished.returns[own].tolist(), finished.lengths[own].tolist())
-                elif type(layer) is wrappers.TimeLimit:
+                elif _is_time_limit(layer):
                     layer._elapsed_steps = length
         return monitored
 
@@ -158,9 +165,7 @@ def recognize(envs: VecEnv) -> KnownEnvs | None:
     stacks = list(map(_layers, envs.envs))
     if not all(map(_is_known, stacks)):
         return None
-    limits = {
-        next((one._max_episode_steps for one in stack if type(one) is wrappers.TimeLimit), None) for stack in stacks
-    }
+    limits = {next((one._max_episode_steps for one in stack if _is_time_limit(one)), None) for stack in stacks}
     first, *others = map(FiniteMDP.from_env, envs.envs)
     if len(limits) > 1 or not all(_same(first, other) for other in others):
         return None

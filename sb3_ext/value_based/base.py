@@ -151,6 +151,7 @@ class ValueBasedAlgorithm(ValueBasedActing):
         check_number("exploration_final_eps", self.exploration_final_eps, 0, 1)
         check_clipping(self.max_grad_norm)
         check_count("n_atoms", self.n_atoms, 2)
+        check_number("n_atoms", self.n_atoms, 2, 100_000)
         check_number("priority_alpha", self.priority_alpha, 0)
         check_number("priority_beta", self.priority_beta, 0, 1)
         if self.v_min is not None or self.v_max is not None:

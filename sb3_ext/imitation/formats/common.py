@@ -1,7 +1,6 @@
 """What the readers share."""
 
 from collections.abc import Iterator, Mapping
-from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
@@ -18,15 +17,6 @@ def check_size(n_bytes: int) -> None:
     if n_bytes > MAX_BYTES:
         raise ValueError(f"it holds {n_bytes / 2**30:,.0f} GiB, and the limit is {MAX_BYTES // 2**30} GiB")
     check_memory("it", n_bytes, "Split it into smaller files.")
-
-
-def optional(module: str, extra: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f'This format needs {module}. In the sb3-ext folder, run: pip install ".[{extra}]"'
-        ) from error
 
 
 def require(source: Any, *names: str) -> None:

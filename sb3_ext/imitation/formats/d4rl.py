@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sb3_ext.common.extras import import_extra
 from sb3_ext.common.observations import apply
-from sb3_ext.imitation.formats.common import Fields, check_size, optional, require, split_steps
+from sb3_ext.imitation.formats.common import Fields, check_size, require, split_steps
 
 NAMES = {name: name for name in ("observations", "actions", "rewards", "next_observations")}
 NAMES |= {"terminals": "terminations", "timeouts": "truncations"}
 
 
 def read(path: Path) -> Iterator[Fields]:
-    h5py = optional("h5py", "hdf5")
+    h5py = import_extra("h5py", "hdf5")
 
     def member(group: Any, name: str) -> Any:
         """An array, or a dict of them for a Dict observation. HDF5 can point into other files, which is refused."""

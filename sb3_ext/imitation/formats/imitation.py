@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext.imitation.formats.common import Fields, check_size, episode_fields, optional, require
+from sb3_ext.common.extras import import_extra
+from sb3_ext.imitation.formats.common import Fields, check_size, episode_fields, require
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> Iterator[Fields]:
@@ -32,7 +33,7 @@ def _as_array(values: Any) -> np.ndarray:
 
 def read_folder(path: Path) -> Iterator[Fields]:
     check_size(sum(file.stat().st_size for file in path.glob("*.arrow")))
-    table = optional("datasets", "datasets").load_from_disk(str(path)).with_format("arrow")[:]
+    table = import_extra("datasets", "datasets").load_from_disk(str(path)).with_format("arrow")[:]
     require(table.column_names, "obs", "acts", "terminal")
     for row in range(len(table)):
         names = "obs", "acts", "rews"

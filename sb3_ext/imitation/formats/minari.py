@@ -5,14 +5,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from sb3_ext.common.checks import observation_bytes
+from sb3_ext.common.extras import import_extra
 from sb3_ext.imitation.episode import Episode
-from sb3_ext.imitation.formats.common import check_size, optional, require
-from sb3_ext.replay.storage import record_type
+from sb3_ext.imitation.formats.common import check_size, require
 
 
 def folder_of(dataset_id: str) -> Path:
-    optional("minari", "minari")
-    folder = Path(optional("minari.storage", "minari").get_dataset_path(dataset_id))
+    import_extra("minari", "minari")
+    folder = Path(import_extra("minari.storage", "minari").get_dataset_path(dataset_id))
     if not (folder / "data").is_dir():
         raise FileNotFoundError(
             f"{dataset_id} is neither a file nor a local Minari dataset. Try: minari download {dataset_id}"
@@ -25,17 +26,17 @@ def read_folder(folder: Path) -> Iterable[Any]:
     require(
         json.loads((folder / "metadata.json").read_text("utf-8")), "observation_space", "action_space", "data_format"
     )
-    return read_dataset(optional("minari", "minari").MinariDataset(folder))
+    return read_dataset(import_extra("minari", "minari").MinariDataset(folder))
 
 
 def read_dataset(dataset: Any) -> Iterable[Any]:
-    step = sum(record_type(space).itemsize for space in (dataset.observation_space, dataset.action_space))
+    step = sum(observation_bytes(space) for space in (dataset.observation_space, dataset.action_space))
     check_size(int(dataset.total_steps) * step)
     return dataset.iterate_episodes()
 
 
 def write(episodes: Sequence[Episode], dataset_id: str, env: Any, **metadata: Any) -> Any:
-    minari, buffers = optional("minari", "minari"), optional("minari.data_collector", "minari")
+    minari, buffers = import_extra("minari", "minari"), import_extra("minari.data_collector", "minari")
     names = "observations", "actions", "rewards", "terminations", "truncations"
     buffer = [buffers.EpisodeBuffer(**{name: getattr(episode, name) for name in names}) for episode in episodes]
     # By default Minari stores images as JPEG, which loses detail.

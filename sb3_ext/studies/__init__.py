@@ -1,0 +1,1 @@
+"""Comparing agents over envs and seeds."""

@@ -1,0 +1,33 @@
+"""Agents and envs by the names that a command line gives them."""
+
+from importlib import import_module
+from importlib.util import find_spec
+
+import gymnasium as gym
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_ext.common.extras import import_extra
+
+
+def agents_of(package: str) -> dict[str, type[BaseAlgorithm]]:
+    """What a package exports, by lower-case name."""
+    module = import_module(package)
+    exported = {name.lower(): getattr(module, name) for name in module.__all__}
+    return {name: kind for name, kind in exported.items() if isinstance(kind, type) and issubclass(kind, BaseAlgorithm)}
+
+
+def agent_named(name: str) -> type[BaseAlgorithm]:
+    """Ours, SB3's or sb3-contrib's, in any case."""
+    known: dict[str, type[BaseAlgorithm]] = {}
+    for package in filter(find_spec, ("sb3_ext", "stable_baselines3", "sb3_contrib")):
+        known |= agents_of(package)
+        if name.lower() in known:
+            return known[name.lower()]
+    hint = "" if find_spec("sb3_contrib") else ' For those of sb3-contrib, run: pip install ".[zoo]"'
+    raise ValueError(f"There is no agent named {name!r}. The names are {', '.join(sorted(known))}.{hint}")
+
+
+def ensure_registered(env_id: str) -> None:
+    """MinAtar registers nothing on import."""
+    if env_id.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gym.registry:
+        import_extra("minatar.gym", "minatar").register_envs()

@@ -1,0 +1,112 @@
+"""One agent on one env with one seed."""
+
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import joblib
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from stable_baselines3.common.callbacks import ConvertCallback, EveryNTimesteps
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_ext.imitation.collect import play
+
+#: An evaluation episode in an env without a time limit is cut here.
+MAX_EPISODE_STEPS = 10_000
+#: Keeps the evaluation's starts apart from those of training.
+EVALUATION_SEED_OFFSET = 1_000_003
+
+
+class Curve(NamedTuple):
+    """At each evaluation: the steps and the seconds of training so far, and the mean return."""
+
+    steps: list[int]
+    seconds: list[float]
+    scores: list[float]
+
+
+def _stable_form(value: Any, inside: tuple[Any, ...] = ()) -> Any:
+    """A function by what it does and what it reads, since lambdas have no name that would tell them apart."""
+    inner = partial(_stable_form, inside=(*inside, id(value)))
+    if id(value) in inside:
+        return None
+    if isinstance(value, type | ModuleType):
+        return getattr(value, "__module__", None), getattr(value, "__qualname__", value.__name__)
+    if isinstance(value, FunctionType):
+        read = [value.__globals__.get(name) for name in value.__code__.co_names]
+        constants = [one for one in read if isinstance(one, str | int | float | list | tuple | dict)]
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return inner([value.__code__, value.__defaults__, value.__kwdefaults__, cells, constants])
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, inner(value.co_consts)
+    if isinstance(value, EnvSpec):
+        return inner(vars(value))
+    if isinstance(value, partial):
+        return inner([value.func, value.args, value.keywords])
+    if isinstance(value, dict):
+        return {key: inner(part) for key, part in value.items()}
+    return list(map(inner, value)) if isinstance(value, list | tuple) else value
+
+
+def _policy_for(agent: Any, space: gym.Space) -> str:
+    kind = "MultiInput" if isinstance(space, gym.spaces.Dict) else "Cnn" if is_image_space(space) else "Mlp"
+    return next((name for name in agent.policy_aliases if name.startswith(kind)), next(iter(agent.policy_aliases)))
+
+
+@dataclass
+class Run:
+    agent: type
+    arguments: dict[str, Any]
+    env: EnvSpec | Callable[[], gym.Env]
+    seed: int
+    total_timesteps: int
+    n_evaluations: int
+    n_eval_episodes: int
+
+    def fingerprint(self) -> str:
+        """Differs if any setting does, so that a kept result is never taken for another run's."""
+        return joblib.hash(_stable_form(vars(self)))
+
+    def _make_env(self) -> gym.Env:
+        return gym.make(self.env) if isinstance(self.env, EnvSpec) else self.env()
+
+    def _train(self) -> Curve:
+        curve, excluded = Curve([], [], []), time.perf_counter()
+
+        def evaluate(*_: Any) -> bool:
+            nonlocal excluded
+            if curve.steps[-1:] == [model.num_timesteps]:  # An update may have come since.
+                for column in curve:
+                    column.pop()
+            began = time.perf_counter()
+            seed = self.seed + EVALUATION_SEED_OFFSET
+            episodes = play(model, test_env, self.n_eval_episodes, seed, True, limit or MAX_EPISODE_STEPS)
+            curve.scores.append(float(np.mean([sum(episode.rewards) for episode in episodes])))
+            curve.steps.append(int(model.num_timesteps))
+            curve.seconds.append(began - excluded)
+            excluded += time.perf_counter() - began
+            return True
+
+        with closing(self._make_env()) as env, closing(self._make_env()) as test_env:
+            limit = test_env.spec and test_env.spec.max_episode_steps
+            defaults = {"policy": _policy_for(self.agent, env.observation_space)}
+            model = self.agent(env=env, seed=self.seed, **defaults | self.arguments)
+            evaluate()
+            period = -(-self.total_timesteps // self.n_evaluations)
+            model.learn(self.total_timesteps, EveryNTimesteps(period, ConvertCallback(evaluate)))
+            evaluate()
+        return curve
+
+    def attempt(self) -> Curve | str:
+        """The curve, or the traceback of what went wrong."""
+        try:
+            return self._train()
+        except Exception:
+            return traceback.format_exc()

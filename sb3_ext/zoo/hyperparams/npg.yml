@@ -1,0 +1,42 @@
+default:
+  policy: MlpPolicy
+  n_timesteps: 200_000
+  normalize: true
+
+atari:
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  policy: CnnPolicy
+  n_timesteps: 10_000_000
+  n_envs: 8
+  n_steps: 128
+  target_kl: 0.002
+  learning_rate: 2.5e-4
+
+CartPole-v1:
+  policy: MlpPolicy
+  n_timesteps: 100_000
+
+Pendulum-v1:
+  policy: MlpPolicy
+  n_timesteps: 100_000
+  n_steps: 1024
+  gamma: 0.9
+  n_critic_updates: 20
+  target_kl: lin_0.03
+
+Hopper-v5: &mujoco
+  policy: MlpPolicy
+  n_timesteps: 1_000_000
+  normalize: true
+  n_envs: 4
+  n_steps: 512
+  target_kl: lin_0.02
+
+Walker2d-v5: &narrow
+  <<: *mujoco
+  policy_kwargs: "dict(log_std_init=-0.5)"
+
+HalfCheetah-v5:
+  <<: *narrow
+  target_kl: lin_0.03

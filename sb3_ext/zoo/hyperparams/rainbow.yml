@@ -1,0 +1,35 @@
+default:
+  policy: MlpPolicy
+  n_timesteps: 100_000
+
+atari:
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  policy: CnnPolicy
+  n_timesteps: 10_000_000
+  buffer_size: 100_000
+  learning_starts: 20_000
+  batch_size: 32
+  target_update_interval: 8000
+
+CartPole-v1:
+  policy: MlpPolicy
+  n_timesteps: 25_000
+  policy_kwargs: "dict(net_arch=[128, 128])"
+  train_freq: 2
+  target_update_interval: 50
+  gamma: 0.995
+  n_steps: 5
+  noisy: false
+  exploration_fraction: 0.2
+
+MinAtar/Breakout-v1:
+  policy: CnnPolicy
+  n_timesteps: 1_000_000
+  n_envs: 4
+  train_freq: 1
+  batch_size: 32
+  learning_rate: lin_5e-4
+  learning_starts: 5000
+  target_update_interval: 1000
+  policy_kwargs: "dict(features_extractor_class=get_class_by_name('sb3_ext.SmallCNN'), net_arch=[128])"

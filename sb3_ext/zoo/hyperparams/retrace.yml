@@ -1,0 +1,31 @@
+default:
+  policy: MlpPolicy
+  n_timesteps: 100_000
+
+atari:
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  policy: CnnPolicy
+  n_timesteps: 10_000_000
+  buffer_size: 100_000
+  learning_starts: 20_000
+  batch_size: 32
+  target_update_interval: 8000
+
+CartPole-v1:
+  policy: MlpPolicy
+  n_timesteps: 25_000
+  policy_kwargs: "dict(net_arch=[128, 128])"
+  train_freq: 2
+  target_update_interval: 50
+  n_steps: 16
+  double: true
+  dueling: true
+  exploration_fraction: 0.2
+
+MountainCar-v0:
+  policy: MlpPolicy
+  n_timesteps: 60_000
+  policy_kwargs: "dict(net_arch=[128, 128])"
+  train_freq: 2
+  normalize: {norm_obs: true, norm_reward: false}

@@ -1,0 +1,152 @@
+"""`sb3-ext train`, `enjoy` and `show`. Importing RL Zoo patches Gymnasium, so it gets processes of its own."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import optuna
+import pytest
+from PIL import Image
+
+from sb3_ext import ValueIteration, plot_policy
+from sb3_ext.cli import main
+from scripted import demonstrations
+
+
+def in_process(function, folder):
+    code = f"import sys; sys.path[:0] = {sys.path!r}; import test_commands; test_commands.{function}()"
+    result = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-3000:]
+    return result.stdout
+
+
+def options_for(name, agent):
+    tabular = "TabularPolicy" in agent.policy_aliases
+    small = {"dqfd": "pretrain_steps:2", "a3c": "n_workers:1 start_method:'fork'"}.get(name)
+    options = ["--algo", name, "--env", "Grid/Cliff-v0" if tabular else "CartPole-v1"]
+    data = ["--demonstrations", "it's: a file.npz"] if name in ("dqfd", "bc") else []
+    return options, [*data, *(["-params", *small.split()] if small else []), "-n", "60", "--eval-episodes", "1"]
+
+
+def train_enjoy_and_tune_everything():
+    from sb3_ext.zoo.commands import AGENTS
+
+    demonstrations("CartPole-v1", n_episodes=1).save("it's: a file.npz")
+    for name, agent in AGENTS.items():
+        which, how = options_for(name, agent)
+        main(["train", *which, *how, "--eval-freq", "50"])
+        main(["enjoy", *which, "-n", "5", "--no-render"])
+        main(["train", *which, *how, "--eval-freq", "-1", "-i", str(next(Path("logs", name).glob("*/*-v?.zip")))])
+        main(
+            [
+                "train",
+                *which,
+                *how,
+                *["-optimize", "--n-trials", "1", "--no-optim-plots", "--n-evaluations", "1", "--seed", "0"],
+            ]
+        )
+
+
+def test_every_agent_trains_plays_resumes_and_tunes(tmp_path):
+    output = in_process("train_enjoy_and_tune_everything", tmp_path)
+    assert len(list(tmp_path.glob("logs/*/*_2/*-v?.zip"))) == output.count("Best trial") == 25
+
+
+def build_every_entry():
+    import yaml
+
+    from sb3_ext import zoo
+    from sb3_ext.tabular.known_envs import recognize
+    from sb3_ext.zoo.commands import Manager, settings_file
+
+    def check(manager, model):
+        assert model.observation_space is not None
+        print("built", manager.algo, manager.env_name)
+        if manager.algo == "qlearning":
+            assert recognize(model.env) is not None
+
+    Manager.learn, Manager.save_trained_model = check, lambda *_: None
+    zoo.train(["--algo", "qlearning", "--env", "FrozenLake-v1"])
+    for name in ("rainbow", "retrace", "npg", "reinforce", "acer"):
+        for env_id, settings in yaml.safe_load(settings_file(name).read_text("utf-8")).items():
+            # Box2D, MuJoCo and Atari are not among the tests' dependencies, so another env stands in.
+            light = env_id.startswith(("Acrobot", "CartPole", "MinAtar", "MountainCar", "Pendulum"))
+            if env_id != "atari":
+                env_id = env_id if light else "CartPole-v1"
+                Path("one.yml").write_text(yaml.dump({env_id: settings}))
+                zoo.train(f"--algo {name} --env {env_id} -conf one.yml --eval-freq -1".split())
+
+
+def test_every_tuned_entry_builds_its_agent(tmp_path):
+    assert "built rainbow MinAtar-Breakout-v1" in in_process("build_every_entry", tmp_path)
+
+
+def search():
+    command = "train --algo sarsa --env Grid/Cliff-v0 -n 300 --storage study.log --study-name shared --eval-episodes 1"
+    main(f"{command} -optimize --n-trials 3 --no-optim-plots".split())
+    main(f"{command} --trial-id 1 --uuid".split())
+
+
+def test_two_workers_share_one_study(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        outputs = list(pool.map(in_process, ["search"] * 2, [tmp_path] * 2))
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "study.log")))
+    trials = optuna.load_study(study_name="shared", storage=storage).trials
+    assert len({trial.params["one_minus_gamma"] for trial in trials}) == 6
+    assert all(f"('gamma', {1 - trials[1].params['one_minus_gamma']})" in output for output in outputs)
+
+
+@pytest.mark.parametrize(
+    ("module", "command", "extra"),
+    [("rl_zoo3", "train", "zoo"), ("ray", "compare --agents sarsa --envs Taxi-v4 --ray auto", "ray")],
+)
+def test_a_missing_extra_is_named(module, command, extra, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(SystemExit, match=rf'pip install "\.\[{extra}\]"'):
+        main(command.split())
+
+
+def test_show_saves_the_solved_grid(tmp_path):
+    (tmp_path / "map.txt").write_text("S.#\n..G\n")
+    main(["show", str(tmp_path / "map.txt"), "-o", str(tmp_path / "map.png"), "--env-kwargs", "slip=0.2"])
+    planner = ValueIteration("TabularPolicy", gym.make("Grid/Custom-v0", layout="S.#\n..G", slip=0.2)).learn()
+    assert np.array_equal(Image.open(tmp_path / "map.png"), plot_policy(planner))
+
+
+@pytest.mark.parametrize(("options", "least"), [([], 10), (["--animate", "episode"], 14)])
+def test_show_saves_animations(options, least, tmp_path):
+    main(["show", "Grid/Cliff-v0", "-o", str(tmp_path / "cliff.gif"), *options])
+    assert Image.open(tmp_path / "cliff.gif").n_frames >= least
+
+
+def test_show_stays_open_until_it_is_closed(monkeypatch):
+    frames = []
+
+    def show(window, frame, seconds):
+        frames.append(frame)
+        window.closed = len(frames) == 20
+
+    monkeypatch.setattr("tabular_envs.rendering.window.Window.show", show)
+    main(["show", "Grid/Cliff-v0", "--animate", "episode"])
+    assert len({frame.tobytes() for frame in frames}) >= 14
+    assert len(frames) == 20
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing.txt", "neither a map file nor an env id"),
+        ("CartPole-v1", "not one of the gridworlds"),
+        ("Grid/Clif-v0", "Did you mean: `Cliff`"),
+        ("Grid/Cliff-v0 --gamma 2", "gamma must be"),
+        ("Grid/Cliff-v0 --env-kwargs colour=1", "colour"),
+        ("Grid/Cliff-v0 --animate sweeps -o a.png", "saved as a .gif"),
+    ],
+)
+def test_show_explains_bad_input(arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["show", *arguments.split()])
