@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench learning
+.PHONY: demo test lint docs oldest package bench learning
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -16,9 +16,20 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build
+
+# Laid over the usual environment. RL Zoo needs the newest SB3, so its tests are left out.
+oldest: $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest --requirement constraints-oldest.txt
+	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest --numprocesses 2 --ignore tests/test_commands.py
+
+package: $(VENV)/.dev
+	$(BIN)/python tests/installed.py
+
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py $(ONLY)
-	$(if $(ONLY),,$(BIN)/python benchmarks/scale.py)
+	$(if $(ONLY),,$(BIN)/python benchmarks/scale.py && $(BIN)/python benchmarks/soak.py)
 
 learning: $(VENV)/.bench
 	$(BIN)/python benchmarks/learning.py $(ONLY)

@@ -279,7 +279,8 @@ def test_the_users_policy_kwargs_are_left_alone(name, tmp_path):
     assert given == {"net_arch": [5], "optimizer_kwargs": {"eps": 1e-3}}
     assert model.policy.optimizer.defaults["eps"] == 1e-3
     model.save(tmp_path / "model")
-    assert_array_equal(weights(type(model).load(tmp_path / "model", policy_kwargs=given, device="cpu")), weights(model))
+    loaded = type(model).load(tmp_path / "model", policy_kwargs=model.policy_kwargs, device="cpu")
+    assert_array_equal(weights(loaded), weights(model))
     with pytest.raises(ValueError, match="policy kwargs"):
         type(model).load(tmp_path / "model", policy_kwargs={"net_arch": [6]})
 

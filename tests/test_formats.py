@@ -232,6 +232,46 @@ def test_bad_hdf5_files_are_explained(demos, tmp_path, monkeypatch):
         Demonstrations.load(path)
 
 
+def test_a_damaged_hdf5_index_is_explained(demos, tmp_path):
+    path = write_hdf5(tmp_path / "demos.hdf5", flat(demos))
+    path.write_bytes(path.read_bytes().replace(b"TREE", b"TRXE"))
+    with pytest.raises(ValueError, match=r"demos\.hdf5: it is damaged"):
+        Demonstrations.load(path)
+
+
+@pytest.mark.parametrize("fault", ["rows", "link", "space"])
+def test_a_damaged_minari_dataset_is_explained_at_once(demos, tmp_path, fault):
+    demos.to_minari("damaged-v0", cart())
+    folder = tmp_path / "minari" / "damaged-v0" / "data"
+    with h5py.File(folder / "main_data.hdf5", "r+") as file:
+        if fault == "rows":
+            file["episode_0/actions"].resize((10**9,))
+        elif fault == "link":
+            file["episode_0/more"] = h5py.ExternalLink("other.h5", "actions")
+    if fault == "space":
+        (folder / "metadata.json").write_text((folder / "metadata.json").read_text().replace("Discrete", "Diskrete"))
+    with pytest.raises(ValueError, match={"rows": "rows at most", "link": "is a link", "space": "Diskrete"}[fault]):
+        Demonstrations.load("damaged-v0")
+
+
+def test_an_arrow_file_with_a_bad_offset_does_not_abort_the_process(tmp_path):
+    columns = {"obs": [[0.0] * 78, [0.0] * 3], "acts": [[0] * 77, [0] * 2], "terminal": [True] * 2}
+    datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "demos")
+    path = next((tmp_path / "demos").glob("*.arrow"))
+    sound, damaged = (np.array([0, middle, 81], "<i4").tobytes() for middle in (78, 10**7))
+    path.write_bytes(path.read_bytes().replace(sound, damaged))
+    with pytest.raises(ValueError, match=r"Cannot read .*[Oo]ffset"):
+        Demonstrations.load(tmp_path / "demos")
+
+
+@pytest.mark.parametrize("name", ["indices", "terminal"])
+def test_imitations_boundaries_must_be_numbers(name, tmp_path):
+    arrays = {"obs": np.zeros(4), "acts": np.zeros(2), "indices": [1], "terminal": [True, True]}
+    np.savez(tmp_path / "demos", **arrays | {name: np.zeros(len(arrays[name]), "i4,f4")})
+    with pytest.raises(ValueError, match=f"{name} must hold numbers"):
+        Demonstrations.load(tmp_path / "demos")
+
+
 @pytest.mark.parametrize("buffer_size", [14, 100])
 @pytest.mark.parametrize(
     "agent",

@@ -79,10 +79,11 @@ class Demonstrations:
         path = detect.locate(source)
         try:
             return cls(detect.read(path)).with_time_limit(max_episode_steps)
-        except (PermissionError, IsADirectoryError):
+        except (PermissionError, IsADirectoryError, ImportError, MemoryError):
             raise
-        except (ValueError, OSError, KeyError) as error:  # HDF5 and Arrow report damage as the last two.
-            raise ValueError(f"Cannot read {path}: {error}") from error
+        except Exception as error:  # HDF5, Arrow and Minari report damage with errors of every kind.
+            cause = error if isinstance(error, ValueError | OSError) else f"it is damaged ({error!r})"
+            raise ValueError(f"Cannot read {path}: {cause}") from error
 
     @classmethod
     def from_replay_buffer(cls, buffer: ReplayBuffer) -> Self:

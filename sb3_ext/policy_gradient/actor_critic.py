@@ -28,10 +28,9 @@ class ActorCritic(WithQCritic, EpisodicAlgorithm):
     :param advantage: the weight. `"td"`: r + γV(s′) − V(s). `"n_step"`: the same up to the end of the rollout.
         `"return"`: G − V(s), from one whole episode an env in place of `n_steps`. `"q"`: a learned Q(s,a).
         `"advantage"`: Q(s,a) − V(s). Q and V learn from the same n-step targets.
-    :param gae_lambda: shortens the n-step targets, as in SB3.
     :param max_episode_steps: where `"return"` cuts an episode, as if by a time limit.
 
-    The other arguments are those of SB3's `A2C`.
+    The other arguments are those of SB3's `A2C`; `gae_lambda` shortens the n-step targets.
     """
 
     LOG_INTERVAL = 100

@@ -82,7 +82,8 @@ class Planner(TabularAlgorithm):
 
 
 class ValueIteration(Planner):
-    """:param tol: a bound on the largest error of the values.
+    """Value iteration with the discount `gamma`, until the largest error of the values is at most `tol`.
+
     :param method: `"synchronous"` is the textbook's sweep from zero; `"auto"` picks a faster order for the model.
     """
 
@@ -106,7 +107,8 @@ class ValueIteration(Planner):
 
 
 class PolicyIteration(Planner):
-    """:param tol: a bound on the largest error of the values.
+    """Policy iteration with the discount `gamma`, until the largest error of the values is at most `tol`.
+
     :param evaluation_sweeps: None evaluates each policy exactly; a number gives generalized policy iteration.
     """
 

@@ -82,6 +82,8 @@ class TabularPolicy(BasePolicy):
                 indices = indices[None]
             elif not (isinstance(space, spaces.Tuple) and isinstance(observation, tuple)):
                 indices = indices.T
+            if indices.ndim > 1 and indices[0].size != indices.shape[1]:
+                raise ValueError
             states = np.ravel_multi_index(tuple(indices), self.sizes)
         except (TypeError, ValueError):
             raise ValueError(f"{observation!r} is not an observation of {space}, nor a batch of them") from None

@@ -12,6 +12,9 @@ from sb3_ext.imitation.formats.common import Fields, check_size, episode_fields,
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> Iterator[Fields]:
     require(arrays, "obs", "acts", "indices", "terminal")
+    for name, kinds in (("indices", "iuf"), ("terminal", "biuf")):
+        if arrays[name].dtype.kind not in kinds:
+            raise ValueError(f"{name} must hold numbers, not {arrays[name].dtype}")
     cuts, terminal = arrays["indices"].astype(np.int64).reshape(-1), arrays["terminal"].reshape(-1)
     if len(terminal) != len(cuts) + 1:
         raise ValueError(f"terminal has {len(terminal)} entries, but indices makes {len(cuts) + 1} episodes")
@@ -34,6 +37,7 @@ def _as_array(values: Any) -> np.ndarray:
 def read_folder(path: Path) -> Iterator[Fields]:
     check_size(sum(file.stat().st_size for file in path.glob("*.arrow")))
     table = import_extra("datasets", "datasets").load_from_disk(str(path)).with_format("arrow")[:]
+    table.validate(full=True)  # Arrow trusts a file's offsets, and aborts the process on a bad one.
     require(table.column_names, "obs", "acts", "terminal")
     for row in range(len(table)):
         names = "obs", "acts", "rews"

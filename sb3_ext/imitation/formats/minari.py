@@ -8,6 +8,7 @@ from typing import Any
 from sb3_ext.common.checks import observation_bytes
 from sb3_ext.common.extras import import_extra
 from sb3_ext.imitation.episode import Episode
+from sb3_ext.imitation.formats import hdf5
 from sb3_ext.imitation.formats.common import check_size, require
 
 
@@ -23,9 +24,10 @@ def folder_of(dataset_id: str) -> Path:
 
 def read_folder(folder: Path) -> Iterable[Any]:
     # Without the spaces, Minari would import and run whatever entry point the file names.
-    require(
-        json.loads((folder / "metadata.json").read_text("utf-8")), "observation_space", "action_space", "data_format"
-    )
+    metadata = json.loads((folder / "metadata.json").read_text("utf-8"))
+    require(metadata, "observation_space", "action_space", "data_format", "total_steps")
+    if metadata["data_format"] == "hdf5":
+        hdf5.check_whole_file(folder / "main_data.hdf5", max_rows=metadata["total_steps"] + 1)
     return read_dataset(import_extra("minari", "minari").MinariDataset(folder))
 
 

@@ -1,0 +1,48 @@
+site_name: sb3-ext
+strict: true
+theme: readthedocs
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., envs]
+          options:
+            docstring_style: sphinx
+            docstring_options: {warn_unknown_params: false}
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            filters: ["!^_"]
+nav:
+  - index.md
+  - choosing.md
+  - Algorithms:
+      - algorithms/reinforce.md
+      - algorithms/npg.md
+      - algorithms/lagrangian.md
+      - algorithms/actor_critic.md
+      - algorithms/acer.md
+      - algorithms/rainbow.md
+      - algorithms/retrace.md
+      - algorithms/dqfd.md
+      - algorithms/bc.md
+      - algorithms/planners.md
+      - algorithms/learners.md
+  - Guides:
+      - gridworlds.md
+      - gallery.md
+      - demonstrations.md
+      - zoo.md
+      - comparing.md
+  - Measurements:
+      - results.md
+      - performance.md
+  - architecture.md
+  - reference.md
