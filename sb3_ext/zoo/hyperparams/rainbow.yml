@@ -33,3 +33,27 @@ MinAtar/Breakout-v1:
   learning_starts: 5000
   target_update_interval: 1000
   policy_kwargs: "dict(features_extractor_class=get_class_by_name('sb3_ext.SmallCNN'), net_arch=[128])"
+
+Acrobot-v1:
+  policy: MlpPolicy
+  n_timesteps: 50_000
+  policy_kwargs: "dict(net_arch=[128, 128])"
+  train_freq: 2
+  batch_size: 128
+  learning_starts: 500
+  target_update_interval: 100
+  learning_rate: lin_2e-3
+  n_steps: 3
+  v_min: -100
+  v_max: 0
+  noisy: false
+  exploration_final_eps: 0.03
+
+MountainCar-v0:
+  policy: MlpPolicy
+  n_timesteps: 60_000
+  target_update_interval: 100
+  learning_rate: lin_3e-3
+  n_steps: 5
+  v_min: -100
+  v_max: 0

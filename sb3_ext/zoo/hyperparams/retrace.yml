@@ -29,3 +29,17 @@ MountainCar-v0:
   policy_kwargs: "dict(net_arch=[128, 128])"
   train_freq: 2
   normalize: {norm_obs: true, norm_reward: false}
+
+Acrobot-v1:
+  policy: MlpPolicy
+  n_timesteps: 50_000
+  policy_kwargs: "dict(net_arch=[128, 128])"
+  train_freq: 2
+  batch_size: 128
+  learning_starts: 500
+  target_update_interval: 100
+  learning_rate: lin_2e-3
+  n_steps: 3
+  dueling: true
+  exploration_final_eps: 0.05
+  target_epsilon: 0
