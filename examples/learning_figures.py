@@ -17,9 +17,11 @@ def seeds(count):
     return range(2 if options.quick else count)
 
 
-def episodes(agent, env_id, learning_rate, n_steps, seed):
+def episodes(agent, env_id, learning_rate, n_episodes, seed):
     env = Monitor(gym.make(env_id))
-    agent("TabularPolicy", env, learning_rate, gamma=1, seed=seed, **EPSILON).learn(n_steps, log_interval=None)
+    model = agent("TabularPolicy", env, learning_rate, gamma=1, seed=seed, **EPSILON)
+    while len(env.episode_lengths) < n_episodes:
+        model.learn(4 * n_episodes, log_interval=None, reset_num_timesteps=False)
     return env
 
 
@@ -51,17 +53,17 @@ for rate, shade in ((0.01, 0.5), (0.03, 1)):
     walk.plot(np.mean(errors, axis=0), "C1", alpha=shade, label=f"Monte Carlo, α = {rate}")
 walk.set(title="Random walk", xlabel="episodes", ylabel="RMS error")
 
-lengths = episodes(SARSA, "Grid/Windy-v0", 0.5, 8000, seed=0).episode_lengths
+lengths = episodes(SARSA, "Grid/Windy-v0", 0.5, 170, seed=0).episode_lengths[:170]
 windy.plot(np.cumsum([0, *lengths]), range(len(lengths) + 1), label="SARSA")
 windy.set(title="Windy grid", xlabel="steps", ylabel="episodes")
 
 for agent in (SARSA, QLearning):
-    returns = [episodes(agent, "Grid/Cliff-v0", 0.5, 20_000, seed).episode_returns[:500] for seed in seeds(200)]
+    returns = [episodes(agent, "Grid/Cliff-v0", 0.5, 500, seed).episode_returns[:500] for seed in seeds(200)]
     cliff.plot(np.mean(returns, axis=0), label=agent.__name__)
 cliff.set(title="Cliff", xlabel="episodes", ylabel="return", ylim=(-100, 0))
 
 for agent in (QLearning, DoubleQLearning):
-    lengths = [episodes(agent, "Grid/MaximizationBias-v0", 0.1, 600, seed).episode_lengths[:300] for seed in seeds(500)]
+    lengths = [episodes(agent, "Grid/MaximizationBias-v0", 0.1, 300, seed).episode_lengths[:300] for seed in seeds(500)]
     bias.plot(100 * np.mean(np.array(lengths) == 2, axis=0), label=agent.__name__)
 bias.axhline(5, color="grey", linestyle=":", label="the best ε-greedy policy")
 bias.set(title="Maximization bias", xlabel="episodes", ylabel="% of episodes that go left")

@@ -49,13 +49,13 @@ class Exact:
         policy = softmax(logits, axis=1)
         return self.visits(policy)[:, None] * policy * self.advantages(policy)
 
-    def ascend(self, natural, n_steps, length=1.0):
-        """Steps of one length in the logits. For a tabular softmax, the natural gradient is the advantage."""
+    def ascend(self, natural, n_steps, rate=10.0):
+        """For a tabular softmax, the natural gradient is the advantage."""
         logits, curve = np.zeros(self.shape), []
         for _ in range(n_steps):
             curve.append(self.performance(softmax(logits, axis=1)))
             direction = self.advantages(softmax(logits, axis=1)) if natural else self.gradient(logits)
-            logits += length * direction / np.linalg.norm(direction)
+            logits += rate * direction
         return curve
 
 
@@ -87,9 +87,9 @@ def main():
     bound.set(title="Close policies visit close states", xlabel="step t", ylabel="L1 distance", ylim=(0, 1))
 
     for natural, label in ((False, "plain"), (True, "natural")):
-        ascent.plot(exact.ascend(natural, 5 if options.quick else 120), label=label)
+        ascent.plot(exact.ascend(natural, 5 if options.quick else 200), label=label)
     ascent.axhline(exact.performance(optimal), color="grey", linestyle=":", label="optimum")
-    ascent.set(title="Gradient ascent, equal step lengths", xlabel="step", ylabel="J(π)")
+    ascent.set(title="Gradient ascent at one learning rate", xlabel="step", ylabel="J(π)")
     for panel in figure.axes:
         panel.legend()
     figure.savefig(options.output / "policy_gradient_theory.png", dpi=100)

@@ -57,3 +57,19 @@ MountainCar-v0:
   n_steps: 5
   v_min: -100
   v_max: 0
+
+LunarLander-v3:
+  policy: MlpPolicy
+  n_timesteps: 100_000
+  policy_kwargs: "dict(net_arch=[128, 128])"
+  train_freq: 2
+  buffer_size: 50_000
+  target_update_interval: 100
+  learning_rate: lin_2e-3
+  gamma: 0.995
+  n_steps: 10
+  v_min: -200
+  v_max: 200
+  noisy: false
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.02
