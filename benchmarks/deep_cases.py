@@ -206,6 +206,12 @@ COMPARISONS = [
         {"1 worker": learning("sb3_ext.A3C", 600_000, n_workers=1)},
         1.7,
     ),
+    steps(
+        "A3C, the same with `start_method='fork'`",
+        learning("sb3_ext.A3C", 600_000, n_workers=2, start_method="fork"),
+        {"1 worker": learning("sb3_ext.A3C", 600_000, n_workers=1, start_method="fork")},
+        1.7,
+    ),
     Comparison("BC, batch 64", "samples", learning("sb3_ext.BC", 320_000), {"SB3's policy": torch_cloning}, 3),
     Comparison("`predict`, DQN family", "calls", predicting("sb3_ext.Retrace"), {"SB3 DQN": predicting(DQN)}, 4),
     Comparison("`predict`, policy gradient", "calls", predicting("sb3_ext.NPG"), {"SB3 PPO": predicting(PPO)}, 4),

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from comparison import Comparison
-from deep_cases import A2C, ALL_OFF, DQN, REPLAY, ROLLOUT, SMALL, TRPO, build, learning, predicting
+from deep_cases import A2C, ALL_OFF, DQN, EPOCHS, PPO, REPLAY, ROLLOUT, SMALL, TRPO, build, learning, predicting
 
 
 def envs_of(make, n_envs=1, normalize=False):
@@ -86,7 +86,9 @@ def starting(module, agent):
 
 
 IMAGES = {"env": grid(observation="image"), "policy": "CnnPolicy", "policy_kwargs": {}}
+DICT = {"env": partial(envs_of, dict_cart), "policy": "MultiInputPolicy"}
 COMPARISONS = [
+    value_based("8 envs, replay of 10⁴", 12_000, n_envs=8, buffer_size=10**4),
     value_based("64 envs", 32_000, n_envs=64),
     value_based("layers of 37, 501 and 19", 1600, policy_kwargs={"net_arch": [37, 501, 19]}),
     value_based("layers of 1,024, batch 256", 240, batch_size=256, policy_kwargs={"net_arch": [1024, 1024]}),
@@ -96,7 +98,7 @@ COMPARISONS = [
     value_based("SGD, layers of 256", 1600, policy_kwargs={"net_arch": [256, 256], "optimizer_class": torch.optim.SGD}),
     value_based("a custom layer", 1600, policy_kwargs={"net_arch": [256, 256], "activation_fn": torch.nn.Softsign}),
     value_based("2,500 Discrete observations", 1200, env=grid(size=50)),
-    value_based("Dict observations", 1600, env=partial(envs_of, dict_cart), policy="MultiInputPolicy"),
+    value_based("Dict observations", 1600, **DICT),
     value_based("44×44 images", 1000, **IMAGES),
     value_based(
         "VecNormalize, replay of 10⁶", 1600, env=partial(envs_of, "CartPole-v1", normalize=True), buffer_size=10**6
@@ -115,6 +117,25 @@ COMPARISONS = [
         learning("sb3_ext.ActorCritic", 500, n_steps=5, **IMAGES),
         "A2C",
         learning(A2C, 500, **IMAGES),
+    ),
+    *(
+        case(
+            f"{agent}, {title}",
+            learning(f"sb3_ext.{agent}", total, **settings),
+            "A2C",
+            learning(A2C, total, **settings),
+        )
+        for agent, title, total, settings in [
+            ("ActorCritic", "64 envs", 32_000, {"n_envs": 64, "n_steps": 5}),
+            ("ActorCritic", "Hopper", 1500, {"env": "Hopper-v5", "n_steps": 5}),
+            ("REINFORCE", "Hopper, 8 envs", 6000, {"env": "Hopper-v5", "n_envs": 8}),
+        ]
+    ),
+    case(
+        "LagrangianPG, Dict observations",
+        learning("sb3_ext.LagrangianPG", 2048, **DICT, **EPOCHS),
+        "PPO",
+        learning(PPO, 2048, **DICT, **EPOCHS),
     ),
     case("`predict` on 256 observations", predicting("sb3_ext.NPG", 256), "A2C", predicting(A2C, 256), "calls"),
     case("save and load", saving("sb3_ext.Rainbow", **ALL_OFF), "SB3", saving(DQN), "rounds"),

@@ -30,9 +30,7 @@ for offset, reward_to_go in ((-0.2, False), (0.2, True)):
         f"reward_to_go={reward_to_go}:", {name: round(value) for name, value in zip(baselines, variances, strict=True)}
     )
     left.barh(np.arange(6) + offset, variances, 0.4, label="reward to go" if reward_to_go else "total return")
-left.set(
-    yticks=range(6), yticklabels=baselines, xlabel="variance of one episode's gradient", title="Baselines"
-)
+left.set(yticks=range(6), yticklabels=baselines, xlabel="variance of one episode's gradient", title="Baselines")
 left.invert_yaxis()
 left.ticklabel_format(axis="x", scilimits=(0, 0))
 
@@ -45,11 +43,11 @@ for importance in ("trajectory", "per_decision", "prefix", "one_step"):
         "replay_episodes": N_EPISODES,
         "baseline": "none",
     }
-    right.plot(
-        distances, [variance(OffPolicyREINFORCE, far, **settings) for far in distances], "o-", label=importance
-    )
+    right.plot(distances, [variance(OffPolicyREINFORCE, far, **settings) for far in distances], "o-", label=importance)
 right.set(
-    xlabel="shift of the logits that played half of the episodes", ylabel="variance", title="Importance estimators, no baseline"
+    xlabel="shift of the logits that played half of the episodes",
+    ylabel="variance",
+    title="Importance estimators, no baseline",
 )
 left.legend()
 right.legend()

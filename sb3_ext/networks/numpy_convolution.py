@@ -91,10 +91,8 @@ class Conv2d(Weighted):
             yield chunk, patches
 
     def _apply(self, inputs: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
-        outputs, matrix = (
-            np.empty((len(inputs), *self._output_size(inputs), len(weight)), np.float32),
-            self._matrix(weight),
-        )
+        outputs = np.empty((len(inputs), *self._output_size(inputs), len(weight)), np.float32)
+        matrix = self._matrix(weight)
         for chunk, patches in self._patches(inputs):
             rows = patches.dot(matrix.T, outputs[chunk].reshape(-1, len(weight)))
             if bias is not None:

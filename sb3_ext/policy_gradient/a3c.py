@@ -1,5 +1,6 @@
 """Asynchronous advantage actor-critic (Mnih et al. 2016)."""
 
+import math
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, Self
@@ -160,9 +161,8 @@ class A3C(ActorCritic):
         def assign(worker: int) -> None:
             nonlocal assigned
             if assigned < total_timesteps:
-                assigned += (
-                    n_steps := min(updates_a_job, -((assigned - total_timesteps) // self.n_steps)) * self.n_steps
-                )
+                n_steps = min(updates_a_job, math.ceil((total_timesteps - assigned) / self.n_steps)) * self.n_steps
+                assigned += n_steps
                 self._update_current_progress_remaining(assigned, total_timesteps)
                 self._update_learning_rate(self.policy.optimizer)
                 pool.send(worker, Job(n_steps, self.lr_schedule(self._current_progress_remaining), detailed))

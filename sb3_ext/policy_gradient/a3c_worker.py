@@ -69,10 +69,8 @@ class Worker(ActorCritic):
             buffer.data = values
         for parameter, values in zip(self.policy.parameters(), shared.values, strict=True):
             parameter.data.copy_(values)
-        self._shared_optimizer, self._shared = (
-            master.policy.optimizer,
-            [master._actor.parameters, master._critic.parameters],
-        )
+        self._shared_optimizer = master.policy.optimizer
+        self._shared = [master._actor.parameters, master._critic.parameters]
         self.set_logger(Logger(None, []))
 
     def _apply_gradients(self, vectors: list[ParameterVector]) -> None:

@@ -19,7 +19,7 @@ from sb3_ext.ops.returns import retrace_targets, trace_coefficients
 from sb3_ext.policy_gradient.networks import action_distribution, actor_network
 from sb3_ext.policy_gradient.q_critic import WithQCritic
 from sb3_ext.replay.agent import ReplayAgent
-from sb3_ext.replay.buffer import WindowBuffer
+from sb3_ext.replay.buffer import WindowBuffer, Windows
 
 #: Keeps ratios of probabilities finite once an action's probability underflows.
 SMALLEST_PROBABILITY = 1e-20
@@ -157,8 +157,20 @@ class ACER(WithQCritic, ReplayAgent):
             self._update(*networks, segments)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
+    def _retrace_targets(
+        self, segments: np.ndarray, steps: Windows, next_values: np.ndarray, taken_q: np.ndarray, traces: np.ndarray
+    ) -> np.ndarray:
+        """Q_ret of each step. A segment may run across the end of an episode; its trace is cut there."""
+        columns = steps.rewards, steps.successors, next_values * ~steps.terminated, taken_q, traces
+        rewards, successors, next_values, taken_q, traces = (column.reshape(segments.shape) for column in columns)
+        next_traces = traces[:, 1:] * (successors[:, :-1] == segments[:, 1:])
+        lengths, terminated = np.full(len(segments), self.n_steps), np.zeros(len(segments), bool)
+        return retrace_targets(
+            rewards, next_values, taken_q[:, 1:], next_traces, lengths, terminated, float(self.gamma)
+        ).ravel()
+
     def _update(self, actor: Network, critic: Network, average: Network, segments: np.ndarray) -> None:
-        """One step on `[B, n]` slots. A segment may run across the end of an episode; its trace is cut there."""
+        """One step of the actor and one of the critic, on `[B, n]` slots."""
         buffer, normalizer, slots = self.replay_buffer, self._vec_normalize_env, segments.ravel()
         assert buffer.behavior is not None
         steps = buffer.windows(slots, 1, normalizer)
@@ -167,21 +179,9 @@ class ACER(WithQCritic, ReplayAgent):
         actor_tape, q_tape = actor.record(observations), critic.record(observations)
         policy, q_values, behavior = _probabilities(actor_tape.outputs), q_tape.outputs, buffer.behavior[slots]
 
-        rewards, successors, next_values, taken_q, traces = (
-            column.reshape(segments.shape)
-            for column in (
-                steps.rewards,
-                steps.successors,
-                np.einsum("na,na->n", softmax(actor(reached)), critic(reached)) * ~steps.terminated,
-                q_values[taken],
-                trace_coefficients("retrace", policy[taken], behavior[taken], 1.0),
-            )
-        )
-        next_traces = traces[:, 1:] * (successors[:, :-1] == segments[:, 1:])
-        lengths, terminated = np.full(len(segments), self.n_steps), np.zeros(len(segments), bool)
-        targets = retrace_targets(
-            rewards, next_values, taken_q[:, 1:], next_traces, lengths, terminated, float(self.gamma)
-        ).ravel()
+        next_values = np.einsum("na,na->n", softmax(actor(reached)), critic(reached))
+        traces = trace_coefficients("retrace", policy[taken], behavior[taken], 1.0)
+        targets = self._retrace_targets(segments, steps, next_values, q_values[taken], traces)
 
         log_policy = np.log(policy)
         ascent = acer_gradient(policy, behavior, taken[1], targets, q_values, self.correction_clip)

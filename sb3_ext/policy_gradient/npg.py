@@ -113,9 +113,8 @@ class NPG(PolicyGradientAlgorithm):
         actor, distribution = self._actor, self._distribution
         tape = actor.record(rollout.observations)
         old = tape.outputs
-        gradient = _finite(
-            tape.pull_back(distribution.score(old, rollout.actions) * advantages[:, None]) / len(rollout)
-        )
+        weighted_scores = distribution.score(old, rollout.actions) * advantages[:, None]
+        gradient = _finite(tape.pull_back(weighted_scores) / len(rollout))
         output_fisher = distribution.fisher(old)
 
         def fisher(vector: np.ndarray) -> np.ndarray:

@@ -38,10 +38,8 @@ class WithQCritic(ActorAgent):
             inputs, extractor = self.observation_space, policy.make_features_extractor()
         else:
             inputs = spaces.Dict(_as_dict(self.observation_space) | {_ACTION: actions})
-            actions, extractor = (
-                spaces.Discrete(1),
-                CombinedExtractor(inputs, normalized_image=not policy.normalize_images),
-            )
+            extractor = CombinedExtractor(inputs, normalized_image=not policy.normalize_images)
+            actions = spaces.Discrete(1)
         layers = policy.net_arch.get("vf", []) if isinstance(policy.net_arch, dict) else policy.net_arch
         options = extractor.features_dim, layers or [64], policy.activation_fn, policy.normalize_images
         self.q_net = QNetwork(inputs, actions, extractor, *options).to(self.device)

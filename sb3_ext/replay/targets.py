@@ -11,11 +11,8 @@ from sb3_ext.replay.buffer import Windows
 def _along_windows(q_values: np.ndarray, policy: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, ...]:
     """E_π Q at the state after each step, and the Q and π of the action that was then taken."""
     size, length = actions.shape
-    values, taken_q, taken_probability = (
-        np.zeros((size, length)),
-        np.empty((size, length - 1)),
-        np.empty((size, length - 1)),
-    )
+    values = np.zeros((size, length))
+    taken_q, taken_probability = np.empty((size, length - 1)), np.empty((size, length - 1))
     for row in range(size):
         for step in range(length):
             state = row * length + step

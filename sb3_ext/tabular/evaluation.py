@@ -24,9 +24,8 @@ def solve(chain: sparse.csr_array, rewards: np.ndarray, gamma: float) -> np.ndar
                 if not np.abs(residual / size - system @ correction).max() < 1e-3:
                     break
                 values += size * correction
-    return splu(system.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}).solve(
-        rewards
-    )
+    factors = splu(system.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+    return factors.solve(rewards)
 
 
 def can_reach(chain: sparse.csr_array, targets: np.ndarray) -> np.ndarray:

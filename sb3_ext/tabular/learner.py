@@ -145,10 +145,8 @@ class Learner(Collector, TabularAlgorithm):
             reached, terminated = next_states.copy(), dones.copy()
             for index in ended.tolist():
                 if infos[index].get("TimeLimit.truncated", False):
-                    reached[index], terminated[index] = (
-                        self.policy.states_of(infos[index]["terminal_observation"])[0][0],
-                        False,
-                    )
+                    reached[index] = self.policy.states_of(infos[index]["terminal_observation"])[0][0]
+                    terminated[index] = False
         if self._mask_tracker.current is not None:
             masks, known = self._mask_tracker.advance(dones, infos)
             if len(ended):

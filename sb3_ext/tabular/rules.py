@@ -181,9 +181,8 @@ def _average_in(values: np.ndarray, weights: np.ndarray, place: int, target: flo
     """A weighted running mean or, at a fixed rate, a step toward the target."""
     weights[place] += weight
     if weight > 0:
-        values[place] += (weight / weights[place] if rate == COUNT_BASED else min(rate * weight, 1.0)) * (
-            target - values[place]
-        )
+        step_size = weight / weights[place] if rate == COUNT_BASED else min(rate * weight, 1.0)
+        values[place] += step_size * (target - values[place])
 
 
 @inlined
@@ -238,11 +237,8 @@ def advance(
     estimator = int(rule == DOUBLE_Q_LEARNING and uniform(tables.generator) < 0.5)
     if rule in (MONTE_CARLO, MC_PREDICTION):
         size = tables.memory_sizes[env]
-        tables.memory_places[env, size], tables.memory_numbers[env, size], tables.memory_sizes[env] = (
-            place,
-            reward,
-            size + 1,
-        )
+        tables.memory_places[env, size], tables.memory_numbers[env, size] = place, reward
+        tables.memory_sizes[env] = size + 1
         if not done and size + 1 < tables.memory_places.shape[1]:
             return choose(settings, tables, next_state, epsilon)
 
@@ -272,20 +268,10 @@ def advance(
         _move_along_traces(settings, tables, env, tables.state_values, tables.state_weights, state, target, ratio, rate)
     elif settings.trace_lambda > 0:
         if rule == Q_LEARNING and _value(tables, 0, state, action) < _best_value(tables, 0, state):
-            tables.memory_sizes[env] = (
-                0  # Watkins's cut: what follows an exploring action says nothing of the greedy policy.
-            )
-        _move_along_traces(
-            settings,
-            tables,
-            env,
-            tables.estimates.reshape(-1),
-            tables.estimate_weights.reshape(-1),
-            place,
-            target,
-            1.0,
-            rate,
-        )
+            # Watkins's cut: what follows an exploring action says nothing of the greedy policy.
+            tables.memory_sizes[env] = 0
+        q_values, counts = tables.estimates.reshape(-1), tables.estimate_weights.reshape(-1)
+        _move_along_traces(settings, tables, env, q_values, counts, place, target, 1.0, rate)
     else:
         _move_toward(tables, estimator, state, action, target, rate)
 

@@ -110,9 +110,8 @@ class DQfD(ValueBasedAlgorithm):
             self._require_demonstrations(buffer)
 
     def _targets(self, online: Network, target: Network, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
-        return self._n_step_targets(online, target, windows, 1), self._n_step_targets(
-            online, target, windows, self.n_steps
-        )
+        one_step = self._n_step_targets(online, target, windows, 1)
+        return one_step, self._n_step_targets(online, target, windows, self.n_steps)
 
     def _loss(
         self, outputs: np.ndarray, windows: Windows, targets: Any, weights: np.ndarray
