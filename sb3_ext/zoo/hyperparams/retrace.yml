@@ -17,11 +17,13 @@ CartPole-v1:
   n_timesteps: 25_000
   policy_kwargs: "dict(net_arch=[128, 128])"
   train_freq: 2
-  target_update_interval: 50
-  n_steps: 16
+  target_update_interval: 100
+  gamma: 0.993
   double: true
   dueling: true
+  prioritized: true
   exploration_fraction: 0.2
+  exploration_final_eps: 0.1
 
 MountainCar-v0:
   policy: MlpPolicy
@@ -42,4 +44,19 @@ Acrobot-v1:
   n_steps: 3
   dueling: true
   exploration_final_eps: 0.05
+  target_epsilon: 0
+
+LunarLander-v3:
+  policy: MlpPolicy
+  n_timesteps: 100_000
+  policy_kwargs: "dict(net_arch=[128, 128])"
+  train_freq: 2
+  buffer_size: 30_000
+  target_update_interval: 100
+  gamma: 0.993
+  double: true
+  dueling: true
+  prioritized: true
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.03
   target_epsilon: 0
