@@ -6,6 +6,7 @@ import time
 
 import torch
 from joblib import Parallel, delayed
+from llvmlite.binding import get_host_cpu_name
 
 import learning_cases
 import report
@@ -31,7 +32,7 @@ def row(title, result):
         f"{median:g}",
         ", ".join(f"{score:g}" for score in result["scores"]),
         verdict,
-        f"{result['seconds']:.0f} s",
+        f"{result['seconds']:.0f} s on {result['cpu']}",
     ]
 
 
@@ -45,7 +46,7 @@ def main():
     finished = Parallel(options.jobs, return_as="generator", batch_size=1)(runs)
     for title in chosen:
         scores, seconds = zip(*(next(finished) for _ in range(CASES[title].n_seeds)), strict=True)
-        result = {"scores": scores, "seconds": round(statistics.median(seconds), 1)}
+        result = {"scores": scores, "seconds": round(statistics.median(seconds), 1), "cpu": get_host_cpu_name()}
         print(" | ".join(row(title, result)), flush=True)
         table = next(name for name, cases in TABLES.items() if title in cases)
         results = report.merged_results(table, {title: result}, TABLES[table])

@@ -33,9 +33,7 @@ def timed(side):
 def measure(side):
     """Units a second at the better thread count, and how much longer than that the first run took."""
     work, first = timed(side)
-    if (
-        first > LONG_RUN and (again := timed(side))[1] > LONG_RUN
-    ):  # Noise is lost in it, and none of these uses threads.
+    if first > LONG_RUN and (again := timed(side))[1] > LONG_RUN:  # Noise is lost in so long a run.
         return {"rate": round(again[0] / again[1], 4), "startup": round(max(first - again[1], 0), 2)}
 
     def rate(threads):
