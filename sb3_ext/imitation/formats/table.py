@@ -5,16 +5,21 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
-from itertools import islice
+from functools import lru_cache
+from itertools import islice, repeat
+from operator import attrgetter, itemgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from sb3_ext.imitation.formats.common import Fields, split_steps
 
 MAX_BYTES = 2 * 2**30
-#: How far down the header may lie, and how many rows are held as text at a time.
-MAX_TITLE_ROWS, CHUNK_ROWS = 50, 2000
+#: How far down the header may lie.
+MAX_TITLE_ROWS = 50
+#: How many rows are held as text at a time. Many more would set off the garbage collector, which doubles the time.
+CHUNK_ROWS = 200
 FIELDS = {
     "observations": "obs observation observations",
     "next_observations": "next_obs next_observation next_observations",
@@ -62,6 +67,15 @@ def _columns(header: list[str]) -> dict[str, list[int]]:
     }
 
 
+@lru_cache(64)
+def _flag(cell: str) -> float:
+    return float(_WORDS.get(cell.strip().lower(), cell))
+
+
+def _local_number(cell: str) -> float:
+    return float(cell.replace(",", ".").replace("−", "-"))
+
+
 class _Numbers:
     """Reads cells, and keeps track of which decimal mark the file uses."""
 
@@ -69,7 +83,7 @@ class _Numbers:
         self.delimiter, self.example_with = delimiter, {".": "", ",": ""}
         self.commas_are_decimal = delimiter == ";"
 
-    def read(self, cells: Sequence[str], heading: str, lines: Sequence[int], is_flag: bool) -> np.ndarray:
+    def read(self, cells: Sequence[str], heading: str, lines: np.ndarray, is_flag: bool) -> np.ndarray:
         text = "\n".join(cells)
         for mark in self.example_with:
             if mark in text and not self.example_with[mark]:
@@ -79,18 +93,13 @@ class _Numbers:
             self.commas_are_decimal = any(
                 "," in cell and not re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", cell) for cell in cells
             )
-        plain = cells
-        if is_flag:
-            spelled = {cell: _WORDS.get(cell.strip().lower(), cell) for cell in set(cells)}
-            plain = [spelled[cell] for cell in cells]
-        elif "," in text or "−" in text:
-            plain = [cell.replace(",", ".").replace("−", "-") for cell in cells]
+        parse: Any = _flag if is_flag else _local_number if "," in text or "−" in text else float
         try:
-            return np.array(plain, np.float64)
+            return np.fromiter(map(parse, cells), np.float64, len(cells))
         except ValueError:
-            for line, cell, attempt in zip(lines, cells, plain, strict=True):
+            for line, cell in zip(lines, cells, strict=True):
                 try:
-                    float(attempt)
+                    parse(cell)
                 except ValueError:
                     raise ValueError(
                         f"line {line}: {heading} is {cell!r}, not {'true or false' if is_flag else 'a number'}"
@@ -113,31 +122,39 @@ def _find_header(file: Iterator[str]) -> tuple[int, str, list[str]]:
     raise ValueError(f"no header with obs and action columns is in its first {MAX_TITLE_ROWS} lines")
 
 
+def _chunks(reader: Any, offset: int, header: list[str], width: int) -> Iterator[tuple[list[Any], np.ndarray]]:
+    """The columns and line numbers of a few rows at a time, without empty rows and repeats of the header."""
+    numbered = zip(reader, map(attrgetter("line_num"), repeat(reader)), strict=False)
+    while chunk := list(islice(numbered, CHUNK_ROWS)):
+        rows, lines = zip(*chunk, strict=True)
+        firsts = map(str.strip, map(itemgetter(0), rows))
+        if set(map(len, rows)) != {len(header)} or header in rows or not all(firsts):
+            if not (chunk := [(row, line) for row, line in chunk if row != header and "".join(row).strip()]):
+                continue
+            for row, line in chunk:
+                if len(row) < width or "".join(row[len(header) :]).strip():
+                    raise ValueError(f"line {offset + line} has {len(row)} cells, but the header has {len(header)}")
+            rows, lines = zip(*chunk, strict=True)
+        yield list(zip(*rows, strict=False)), offset + np.array(lines)
+
+
 def _read_columns(path: Path) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The fields, and the line that each row came from."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         offset, delimiter, header = _find_header(file)
         columns, numbers = _columns(header), _Numbers(delimiter)
         width = max(map(max, columns.values())) + 1
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-        rows = ((offset + reader.line_num, row) for row in reader if row != header and "".join(row).strip())
+        vectors = {name for name in columns.keys() & _VECTORS if _parse_name(header[columns[name][0]])[1] is not None}
         chunks: dict[str, list[np.ndarray]] = defaultdict(list)
-        while chunk := list(islice(rows, CHUNK_ROWS)):
-            for line, row in chunk:
-                if len(row) < width or (len(row) > len(header) and "".join(row[len(header) :]).strip()):
-                    raise ValueError(f"line {line} has {len(row)} cells, but the header has {len(header)}")
-            lines, body = zip(*chunk, strict=True)
-            cells = list(zip(*body, strict=False))
-            chunks["lines"].append(np.array(lines))
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+        for cells, lines in _chunks(reader, offset, header, width):
+            chunks["lines"].append(lines)
             for field, places in columns.items():
                 if field == "episode":
                     chunks[field].append(np.strings.strip(np.array(cells[places[0]])))
                 else:
-                    values = np.column_stack(
-                        [numbers.read(cells[at], header[at], lines, field in _FLAGS) for at in places]
-                    )
-                    is_vector = field in _VECTORS and _parse_name(header[places[0]])[1] is not None
-                    chunks[field].append(values if is_vector else values[:, 0])
+                    values = [numbers.read(cells[at], header[at], lines, field in _FLAGS) for at in places]
+                    chunks[field].append(np.column_stack(values) if field in vectors else values[0])
     if not chunks:
         raise ValueError("it has a header but no steps")
     numbers.check_marks()
