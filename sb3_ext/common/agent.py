@@ -8,7 +8,6 @@ from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
-import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
@@ -19,13 +18,6 @@ from sb3_ext.common.checks import FORMAT_VERSION, check_finite, check_format
 from sb3_ext.common.files import PathLike, atomic_writer
 from sb3_ext.common.stepping import step_envs
 from sb3_ext.networks.live import DerivedCache
-
-
-def _cloned(state: Any) -> Any:
-    """Several times quicker than `deepcopy` on tensors."""
-    if isinstance(state, dict):
-        return {key: _cloned(value) for key, value in state.items()}
-    return state.clone() if isinstance(state, th.Tensor) else deepcopy(state)
 
 
 class Agent(BaseAlgorithm):
@@ -89,9 +81,7 @@ class Agent(BaseAlgorithm):
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
         # torch's optimizers keep the tensors that they are given, which may be another model's live state.
-        given = load_path_or_dict
-        if isinstance(given, dict):
-            given = {name: _cloned(state) if "param_groups" in state else state for name, state in given.items()}
+        given = deepcopy(load_path_or_dict) if isinstance(load_path_or_dict, dict) else load_path_or_dict
         super().set_parameters(given, exact_match, device)
 
     def save(
