@@ -160,6 +160,22 @@ def _tanh_chain(inputs: np.ndarray, outputs: np.ndarray, vector: np.ndarray) -> 
     return vector * (np.float32(1) - outputs * outputs)
 
 
+@vectorized
+def _leaky(inputs: np.ndarray, vector: np.ndarray, leak: np.float32) -> np.ndarray:
+    """`vector`, times `leak` where the input is not positive."""
+    return vector * ((inputs > 0) + leak * (inputs <= 0))
+
+
+@vectorized
+def _elu(inputs: np.ndarray, exponentials: np.ndarray, alpha: np.float32) -> np.ndarray:
+    return np.maximum(inputs, np.float32(0)) + alpha * (exponentials - np.float32(1))
+
+
+@vectorized
+def _elu_chain(inputs: np.ndarray, outputs: np.ndarray, vector: np.ndarray, alpha: np.float32) -> np.ndarray:
+    return vector * ((inputs > 0) + (outputs + alpha) * (inputs <= 0))
+
+
 def activation(module: nn.Module) -> Activation | None:
     """The counterpart of an activation, or None if `module` is not one that we know."""
     if type(module) is nn.ReLU:
@@ -167,14 +183,12 @@ def activation(module: nn.Module) -> Activation | None:
     if type(module) is nn.Tanh:
         return Activation(np.tanh, _tanh_chain)
     if type(module) is nn.LeakyReLU:
-        leak = module.negative_slope
-        return Activation(lambda x: np.where(x > 0, x, leak * x), lambda x, y, v: np.where(x > 0, v, leak * v))
+        leak = np.float32(module.negative_slope)
+        return Activation(lambda x: _leaky(x, x, leak), lambda x, y, v: _leaky(x, v, leak))
     if type(module) is nn.ELU:
-        alpha = module.alpha
-        return Activation(
-            lambda x: np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0)),
-            lambda x, y, v: np.where(x > 0, v, v * (y + alpha)),
-        )
+        alpha = np.float32(module.alpha)
+        # Only NumPy's `exp` uses SIMD on every processor: its `expm1`, and Numba's `exp`, take several times as long.
+        return Activation(lambda x: _elu(x, np.exp(x - _relu(x)), alpha), lambda x, y, v: _elu_chain(x, y, v, alpha))
     if type(module) is nn.GELU and module.approximate == "none":
         return Activation(
             lambda x: x * ndtr(x), lambda x, y, v: v * (ndtr(x) + x * np.exp(-x * x / 2) / math.sqrt(math.tau))
