@@ -112,8 +112,9 @@ def test_value_losses_match_torch():
     x = th.tensor(rng.normal(0, 2, (6, 4)), requires_grad=True)
     values, targets, experts = x.detach().numpy(), rng.dirichlet(np.ones(4), 6), rng.integers(4, size=6)
 
-    huber = th.nn.functional.smooth_l1_loss(x[:, 0], th.zeros(6, dtype=x.dtype), reduction="none")
-    assert_allclose(huber_loss(values[:, 0]), [huber.detach(), gradient(huber, x)[:, 0]])
+    for delta in (0.3, 1.0, 20.0):
+        huber = th.nn.functional.huber_loss(x[:, 0], th.zeros(6, dtype=x.dtype), reduction="none", delta=delta)
+        assert_allclose(huber_loss(values[:, 0], delta), [huber.detach(), gradient(huber, x)[:, 0]])
     margin = (x + 0.8 * th.tensor(1 - np.eye(4)[experts])).amax(1) - x[range(6), experts]
     entropy = th.nn.functional.cross_entropy(x, th.tensor(targets), reduction="none")
     for (losses, slopes), expected in [

@@ -136,6 +136,21 @@ def test_the_projection_keeps_mass_and_mean(atoms):
     assert_allclose(projected @ atoms, (chances * moved).sum(1), atol=1e-6 * atoms[-1])
 
 
+@pytest.mark.parametrize(("huber_delta", "expected"), [(1, 0.25), (4, 1.0), (20, 2.0)])
+def test_a_rare_reward_counts_up_to_huber_delta(huber_delta, expected):
+    # The slopes balance where 0.8·Q = 0.2·min(δ, 10 − Q).
+    rewards = itertools.cycle([10, 0, 0, 0, 0])
+    env = gym.wrappers.TransformReward(Table([[-1]], [[0]]), lambda _: next(rewards))
+    model = DoubleDQN("MlpPolicy", env, huber_delta=huber_delta, seed=0).learn(4000)
+    assert_allclose(model.q_values(0), expected, rtol=0.1)
+
+
+@pytest.mark.parametrize("huber_delta", [0, -1, np.nan, "1"])
+def test_huber_delta_must_be_positive(huber_delta):
+    with pytest.raises(ValueError, match="huber_delta"):
+        DoubleDQN("MlpPolicy", Noise(), huber_delta=huber_delta)
+
+
 def test_c51_recovers_a_two_peaked_return():
     env = gym.wrappers.TransformReward(Table([[-1]], [[0]]), lambda _: 4 if np.random.random() < 0.3 else -2)
     model = C51("MlpPolicy", env, n_atoms=11, v_min=-5, v_max=5, seed=0).learn(6000)

@@ -7,9 +7,9 @@ from sb3_ext.ops.jit import compiled
 
 
 @compiled
-def huber_loss(errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of prediction − target: quadratic within ±1 and linear beyond, as in SB3's DQN."""
-    slopes = np.minimum(np.maximum(errors, -1.0), 1.0)
+def huber_loss(errors: np.ndarray, delta: float) -> tuple[np.ndarray, np.ndarray]:
+    """Of prediction − target: quadratic within ±delta and linear beyond."""
+    slopes = np.minimum(np.maximum(errors, -delta), delta)
     return slopes * (errors - 0.5 * slopes), slopes
 
 

@@ -49,6 +49,7 @@ class ValueBasedAlgorithm(ValueBasedActing):
     :param v_min: the lowest atom. With `v_max` it gives evenly spaced atoms; without both, they are spaced by a signed
         logarithm.
     :param priority_beta: exponent of the importance weights at first. It rises to 1 by the end of `learn`.
+    :param huber_delta: the loss is quadratic for errors up to this, and linear beyond. Unused if `distributional`.
 
     The other arguments are those of SB3's `DQN`.
     """
@@ -99,6 +100,7 @@ class ValueBasedAlgorithm(ValueBasedActing):
         v_max: float | None = None,
         priority_alpha: float = 0.5,
         priority_beta: float = 0.4,
+        huber_delta: float = 1.0,
     ) -> None:
         self.double = double
         self.dueling = dueling
@@ -110,6 +112,7 @@ class ValueBasedAlgorithm(ValueBasedActing):
         self.v_max = v_max
         self.priority_alpha = priority_alpha
         self.priority_beta = priority_beta
+        self.huber_delta = huber_delta
         if exploration_final_eps is None:
             exploration_final_eps = 0.0 if noisy else 0.05
         if exploration_initial_eps is None:
@@ -154,6 +157,7 @@ class ValueBasedAlgorithm(ValueBasedActing):
         check_number("n_atoms", self.n_atoms, 2, 100_000)
         check_number("priority_alpha", self.priority_alpha, 0)
         check_number("priority_beta", self.priority_beta, 0, 1)
+        check_number("huber_delta", self.huber_delta, 0, above=True)
         if self.v_min is not None or self.v_max is not None:
             check_number("v_min (needed with v_max)", self.v_min)
             check_number("v_max (needed with v_min)", self.v_max, self.v_min or 0, above=True)
@@ -179,7 +183,7 @@ class ValueBasedAlgorithm(ValueBasedActing):
         if self.learning_rate is None:
             self.learning_rate = self._default_learning_rate()
         self._check_arguments()
-        self._head = CategoricalHead(self._atoms()) if self.distributional else ScalarHead()
+        self._head = CategoricalHead(self._atoms()) if self.distributional else ScalarHead(self.huber_delta)
         atoms = self._atoms().tolist() if self.distributional else None
         options = {"dueling": self.dueling, "noisy": self.noisy, "atoms": atoms}
         # The stored policy_kwargs stay as the user wrote them, since `load` compares them.

@@ -36,6 +36,9 @@ class Head(ABC):
 
 
 class ScalarHead(Head):
+    def __init__(self, huber_delta: float) -> None:
+        self.huber_delta = float(huber_delta)
+
     def by_action(self, outputs: np.ndarray) -> np.ndarray:
         return outputs
 
@@ -49,7 +52,7 @@ class ScalarHead(Head):
         return returns + discounts * next_predictions
 
     def loss(self, predictions: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return huber_loss(predictions - targets)
+        return huber_loss(predictions - targets, self.huber_delta)
 
     def errors(self, predictions: np.ndarray, targets: np.ndarray, losses: np.ndarray) -> np.ndarray:
         return np.abs(predictions - targets)
