@@ -29,7 +29,12 @@ MountainCar-v0:
   policy: MlpPolicy
   n_timesteps: 60_000
   policy_kwargs: "dict(net_arch=[128, 128])"
-  train_freq: 2
+  # A policy that holds still for most of an episode swings the car; one that changes every step only jitters.
+  train_freq: 128
+  gradient_steps: 64
+  learning_rate: lin_3e-3
+  exploration_fraction: 0.02
+  exploration_final_eps: 0.02
   normalize: {norm_obs: true, norm_reward: false}
 
 Acrobot-v1:
