@@ -1,6 +1,7 @@
 """Tuned agents beside SB3's, all trained by `sb3-ext train`."""
 
 import io
+import shlex
 import tempfile
 import time
 from contextlib import chdir, redirect_stdout
@@ -34,8 +35,8 @@ def score_and_seconds(arguments, seed):
 
 
 def tuned(algo, env_id, n_steps, target=None, options="", n_seeds=5):
-    arguments = f"--algo {algo} --env {env_id} -n {n_steps} {options}".split()
-    return {f"`{' '.join(arguments)}`": Case(partial(score_and_seconds, arguments), target, n_seeds)}
+    command = f"--algo {algo} --env {env_id} -n {n_steps} {options}".strip()
+    return {f"`{command}`": Case(partial(score_and_seconds, shlex.split(command)), target, n_seeds)}
 
 
 CASES = {}
@@ -47,6 +48,7 @@ for env_id, n_steps, target in [
 ]:
     CASES |= tuned("rainbow", env_id, n_steps, target) | tuned("retrace", env_id, n_steps, target)
     CASES |= tuned("dqn", env_id, n_steps)
+CASES |= tuned("retrace", LANDER, 100_000, options="--hyperparams \"trace:'q_lambda'\" retrace_lambda:0.9")
 CASES |= tuned("rainbow", "MinAtar/Breakout-v1", 10**6, 11, n_seeds=3)
 CASES |= tuned("dqn", "MinAtar/Breakout-v1", 10**6, options=PEERS, n_seeds=3)
 CASES |= tuned("acer", LANDER, 500_000, 200) | tuned("a2c", LANDER, 500_000)

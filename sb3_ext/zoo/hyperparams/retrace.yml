@@ -41,10 +41,10 @@ Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: 50_000
   policy_kwargs: "dict(net_arch=[128, 128])"
-  train_freq: 2
-  batch_size: 128
+  train_freq: 1
   learning_starts: 500
-  target_update_interval: 100
+  target_update_interval: 50
+  gamma: 0.985
   learning_rate: lin_2e-3
   n_steps: 3
   dueling: true
