@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 from sb3_ext import Demonstrations
-from sb3_ext.imitation.transitions import Transitions
+from sb3_ext.data.transitions import Transitions
 
 ENV = gym.make("CartPole-v1")
 TOKENS = [

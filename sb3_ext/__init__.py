@@ -1,10 +1,11 @@
 """The algorithms that Stable-Baselines3 lacks. Importing this package also registers the `Grid/...` envs."""
 
 from sb3_ext.common.grid_vec_env import GridVecEnv
-from sb3_ext.gridworlds.pictures import LearningAnimation, plot_policy, record_gif
-from sb3_ext.imitation.bc import BC
-from sb3_ext.imitation.demonstrations import Demonstrations
+from sb3_ext.common.migration import alias_moved_modules
+from sb3_ext.data.demonstrations import Demonstrations
 from sb3_ext.networks.modules import SmallCNN
+from sb3_ext.offline.bc import BC
+from sb3_ext.pictures.pictures import LearningAnimation, plot_policy, record_gif
 from sb3_ext.policy_gradient.a3c import A3C
 from sb3_ext.policy_gradient.acer import ACER
 from sb3_ext.policy_gradient.actor_critic import ActorCritic
@@ -21,6 +22,8 @@ from sb3_ext.tabular.prediction import MCPrediction, TDPrediction
 from sb3_ext.value_based.dqfd import DQfD
 from sb3_ext.value_based.rainbow import C51, DoubleDQN, DuelingDQN, NoisyDQN, PrioritizedDQN, Rainbow
 from sb3_ext.value_based.retrace import Retrace
+
+alias_moved_modules()
 
 __all__ = [
     "A3C",

@@ -48,14 +48,14 @@ def _add_env_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _record(options: argparse.Namespace) -> None:
-    from sb3_ext.imitation.keyboard import record  # pygame loads only when something is drawn.
+    from sb3_ext.data.keyboard import record  # pygame loads only when something is drawn.
 
     with closing(gym.make(options.env_id, render_mode="rgb_array", **dict(options.env_kwargs))) as env:
         record(env, options.output, options.keys, options.episodes, options.seed, options.fps)
 
 
 def _show(options: argparse.Namespace) -> None:
-    from sb3_ext.gridworlds.show import show
+    from sb3_ext.pictures.show import show
 
     show(options.source, options.output, options.gamma, options.animate, dict(options.env_kwargs))
 

@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.callbacks import ConvertCallback, EveryNTimesteps
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_ext.imitation.collect import play
+from sb3_ext.data.collect import play
 
 #: An evaluation episode in an env without a time limit is cut here.
 MAX_EPISODE_STEPS = 10_000

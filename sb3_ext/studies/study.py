@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from sb3_ext.common.checks import check_count
 from sb3_ext.common.files import PathLike, atomic_writer
-from sb3_ext.imitation.demonstrations import as_demonstrations
+from sb3_ext.data.demonstrations import as_demonstrations
 from sb3_ext.studies.comparison import Comparison
 from sb3_ext.studies.names import agent_named, ensure_registered
 from sb3_ext.studies.runs import Curve, Run

@@ -10,8 +10,8 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from tqdm import tqdm
 
 from sb3_ext.common.checks import check_count, check_number
-from sb3_ext.imitation.demonstrations import Demonstrations, as_demonstrations
-from sb3_ext.imitation.transitions import Transitions
+from sb3_ext.data.demonstrations import Demonstrations, as_demonstrations
+from sb3_ext.data.transitions import Transitions
 from sb3_ext.networks.network import Network
 from sb3_ext.networks.parameters import ParameterVector
 from sb3_ext.ops.value_losses import margin_loss

@@ -6,7 +6,7 @@ from optuna import Trial
 from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.distributions import CategoricalDistribution as Among
 
-from sb3_ext.imitation.bc import BC
+from sb3_ext.offline.bc import BC
 from sb3_ext.policy_gradient.acer import ACER
 from sb3_ext.policy_gradient.actor_critic import ActorCritic
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm

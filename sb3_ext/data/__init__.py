@@ -1,0 +1,1 @@
+"""Demonstrations: recording them, and one reader for each format. Nothing here imports an agent."""

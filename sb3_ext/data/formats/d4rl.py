@@ -1,0 +1,26 @@
+"""D4RL's HDF5 layout."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from sb3_ext.common.observations import apply
+from sb3_ext.data.formats import hdf5
+from sb3_ext.data.formats.common import Fields, check_size, require, split_steps
+
+NAMES = {name: name for name in ("observations", "actions", "rewards", "next_observations")}
+NAMES |= {"terminals": "terminations", "timeouts": "truncations"}
+
+
+def read(path: Path) -> Iterator[Fields]:
+    with hdf5.open_file(path) as file:
+        require(file, "observations", "actions", "terminals")
+        members = {theirs: hdf5.arrays_at(file, theirs) for theirs in NAMES if theirs in file}
+        for name, found in members.items():
+            # Only observations may be a group, which is a Dict.
+            if not (found and ("" in found or "observations" in name) and all(one.shape for one in found.values())):
+                raise ValueError(f"{name} is not an array of steps")
+        arrays = [array for found in members.values() for array in found.values()]
+        check_size(hdf5.checked_bytes(arrays, max_rows=len(members["actions"][""])))
+        return split_steps(
+            {NAMES[name]: apply(lambda array: array[()], found.get("", found)) for name, found in members.items()}
+        )

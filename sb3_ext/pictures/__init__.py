@@ -1,0 +1,1 @@
+"""Plots and animations of what an agent has learned, and the viewer."""
