@@ -1,5 +1,7 @@
 """A pickle that shows whether it was loaded."""
 
+import pytest
+
 
 class Trap:
     def __reduce__(self):
