@@ -3,16 +3,16 @@
 from typing import Any
 
 import gymnasium as gym
-import numba
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from tabular_envs.env import FiniteMDPEnv
+from tabular_envs.jit import jit
 from tabular_envs.sampling import draw_outcome, draw_start, start_table
 
 
-@numba.njit(cache=True)
+@jit
 def _step(
     offsets: np.ndarray,
     probabilities: np.ndarray,
