@@ -38,7 +38,7 @@ TOKENS = [
     b"S",
     b"G",
 ]
-TOKENS += [b"null", b"[]", b"{}", "²".encode(), "\ufeff".encode(), "ß".encode()]
+TOKENS += [b"null", b"[]", b"{}", b"[", b"]", b"(", b")", "²".encode(), "\ufeff".encode(), "ß".encode()]
 ARRAY_DAMAGE = [
     lambda array: array.reshape(-1)[:0],
     lambda array: np.atleast_1d(array)[1:],
@@ -78,6 +78,9 @@ def write_samples(folder):
     np.savez(folder / "sb2.npz", obs=steps["observations"], actions=steps["actions"], episode_starts=starts)
     columns = {"obs": whole, "acts": actions, "rews": rewards, "terminal": [True, True]}
     datasets.Dataset.from_dict(columns).save_to_disk(folder / "arrow")
+    rows = (f'"{state}";{action};1.200,5;[1 1];{end}' for state, action, _, end in zip(*steps.values(), strict=True))
+    (folder / "cells.csv").write_text("\n".join(["state;action;reward;action_mask;terminated", *rows]))
+    (folder / "maze.map").write_text("4 5\n#####\n#A  #\n# #B\n#####\n")
     (folder / "plain.map").write_text("S..#\n.#H.\nC..G\n")
     (folder / "spaced.map").write_text("S, F, F\nF, H, G\n")
     (folder / "moving.map").write_text("type octile\nheight 3\nwidth 4\nmap\n..@.\n.TW.\n....\n")

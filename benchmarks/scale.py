@@ -62,8 +62,8 @@ JOBS = {
     "Build a slippery grid": (build_grid, "3 s"),
     "Build and solve it": (solve_grid, "1,500 MB"),
     **{
-        f"Load `{suffix}` transitions into DQfD's buffer": (into_dqfd(suffix), "3 s")
-        for suffix in (".npz", ".h5", ".csv")
+        f"Load `{suffix}` transitions into DQfD's buffer": (into_dqfd(suffix), target)
+        for suffix, target in ((".npz", "3 s"), (".h5", "3 s"), (".csv", "1.5 s"))
     },
 }
 

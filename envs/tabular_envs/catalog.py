@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
-from tabular_envs.grid import Cell, Grid, Position, check_size
+from tabular_envs.grid import Cell, Grid, Position, check_size, checked_position
 from tabular_envs.maps import parse_map, read_map
 from tabular_envs.mdp import FiniteMDP
 
@@ -89,19 +89,6 @@ class MaximizationBias(Grid):
         )
 
 
-def _checked(name: str, position: Any, cells: np.ndarray) -> Position:
-    if np.shape(position) != (2,) or not all(isinstance(index, Integral) for index in position):
-        raise ValueError(f"{name} must be a pair of integers (row, column), not {position!r}")
-    row, column = map(int, position)
-    if not (0 <= row < cells.shape[0] and 0 <= column < cells.shape[1]):
-        raise ValueError(
-            f"The {name} at row {row}, column {column} is outside the {cells.shape[0]}×{cells.shape[1]} map"
-        )
-    if (cell := Cell(cells[row, column])) in (Cell.WALL, Cell.HOLE, Cell.CLIFF):
-        raise ValueError(f"The {name} at row {row}, column {column} is on a {cell.name.lower()}")
-    return row, column
-
-
 def custom(
     layout: str | Iterable[Any] | None = None,
     map_file: str | os.PathLike[str] | None = None,
@@ -123,21 +110,19 @@ def custom(
     cells, starts = (
         read_map(map_file) if map_file is not None else parse_map("S..#\n.#..\n.H.G" if layout is None else layout)
     )
+    refused = Cell.WALL, Cell.HOLE, Cell.CLIFF
     if goal is not None:
         cells[cells == Cell.GOAL] = Cell.FLOOR
-        cells[_checked("goal", goal, cells)] = Cell.GOAL
+        cells[checked_position("goal", goal, cells, refused)] = Cell.GOAL
     if start is not None:
-        starts = np.array([np.ravel_multi_index(_checked("start", start, cells), cells.shape)])
+        starts = np.array([np.ravel_multi_index(checked_position("start", start, cells, refused), cells.shape)])
     if not len(starts):
         raise ValueError(
             "The map has no start. Mark a cell with S (not in a MovingAI map), or pass start=(row, column)."
         )
-    if (on_goal := cells.flat[starts] == Cell.GOAL).any():
-        row, column = divmod(starts[on_goal.argmax()], cells.shape[1])
-        raise ValueError(f"The start at row {row}, column {column} is on a goal")
     if hole_reward is None and isinstance(step_reward, Real):
         hole_reward = min(step_reward, 0) * max(100, cells.size)
-    grid = Grid(cells, starts, step_reward, hole_reward=hole_reward or 0, **rules)
+    grid = Grid(cells, starts, step_reward, hole_reward=0 if hole_reward is None else hole_reward, **rules)
     grid.check_reachable()
     return grid
 
@@ -151,7 +136,9 @@ def random(size: int | tuple[int, int] = 10, map_seed: int = 0, wall_density: fl
     height, width = shape
     if not all(isinstance(side, Integral) for side in shape) or min(height, width) < 1 or height == width == 1:
         raise ValueError(f"size must be an integer of at least 2, or (height, width), not {size!r}")
-    if not 0 <= wall_density <= 1:
+    if not (isinstance(map_seed, Integral) and map_seed >= 0) and map_seed is not None:
+        raise ValueError(f"map_seed must be an integer of at least 0, not {map_seed!r}")
+    if not (isinstance(wall_density, Real) and 0 <= float(wall_density) <= 1):
         raise ValueError(f"wall_density must be in [0, 1], not {wall_density!r}")
     height, width = int(height), int(width)
     check_size(height, width)
@@ -162,4 +149,7 @@ def random(size: int | tuple[int, int] = 10, map_seed: int = 0, wall_density: fl
     regions = ndimage.label(is_open)[0]
     cells = np.where(regions == regions[0, 0], Cell.FLOOR, Cell.WALL).astype(np.uint8)
     cells[-1, -1] = Cell.GOAL
-    return Grid(cells, np.array([0]), **rules)
+    grid = Grid(cells, np.array([0]), **rules)
+    if grid.teleports or grid.wind is not None:  # Either may block the sure way.
+        grid.check_reachable()
+    return grid

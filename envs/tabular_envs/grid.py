@@ -1,9 +1,11 @@
 """A gridworld as data, and its compilation to a model."""
 
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from numbers import Real
+from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -26,9 +28,31 @@ class Cell(IntEnum):
     WATER = 5
 
 
+_NEVER_ACTED_IN = (Cell.WALL, Cell.GOAL, Cell.HOLE, Cell.CLIFF)
+
+
 def check_size(height: int, width: int) -> None:
     if height * width > MAX_CELLS:
         raise ValueError(f"A grid may have at most {MAX_CELLS:,} cells, and {height:,}×{width:,} is more")
+
+
+def check_finite(name: str, value: Any) -> None:
+    if not (isinstance(value, Real) and math.isfinite(value)):
+        raise ValueError(f"{name} must be a finite number, not {value!r}")
+
+
+def checked_position(name: str, position: Any, cells: np.ndarray, refused: Collection[Cell]) -> Position:
+    is_pair = isinstance(position, tuple | list | np.ndarray) and len(position) == 2
+    if not (is_pair and all(isinstance(index, Integral) for index in position)):
+        raise ValueError(f"{name} must be a pair of integers (row, column), not {position!r}")
+    row, column = map(int, position)
+    if not (0 <= row < cells.shape[0] and 0 <= column < cells.shape[1]):
+        raise ValueError(
+            f"The {name} at row {row}, column {column} is outside the {cells.shape[0]}×{cells.shape[1]} map"
+        )
+    if (cell := Cell(cells[row, column])) in refused:
+        raise ValueError(f"The {name} at row {row}, column {column} is on a {cell.name.lower()}")
+    return row, column
 
 
 @dataclass(eq=False)
@@ -42,7 +66,7 @@ class Grid:
     :param bump_reward: added for a move into a wall or the edge.
     :param slip: chance of moving sideways, split evenly between the two sides.
     :param slip_back: chance of moving backwards.
-    :param wind: for each column, by how many cells it pushes upward whoever leaves it. Only for grids without walls.
+    :param wind: for each column, by how many cells it pushes upward whoever leaves it. Only without walls and water.
     :param stochastic_wind: in windy columns the push is one less, the same or one more, equally often.
     :param teleports: from a cell, where every action leads and what it pays.
     """
@@ -62,14 +86,49 @@ class Grid:
     teleports: dict[Position, tuple[Position, float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.cells, self.starts = np.asarray(self.cells), np.asarray(self.starts)
+        cells, starts = self.cells, self.starts
+        if cells.ndim != 2 or cells.dtype.kind not in "iu" or ((cells < 0) | (cells >= len(Cell))).any():
+            raise ValueError("cells must be a [height, width] array of Cell")
         check_size(*self.shape)
+        if starts.ndim != 1 or not len(starts) or starts.dtype.kind not in "iu":
+            raise ValueError(f"starts must list at least one state, as row·width + column, not {starts}")
+        if (wrong := (starts < 0) | (starts >= cells.size) | ~self.playable.take(starts, mode="clip")).any():
+            checked_position("start", self.position(starts[wrong.argmax()]), cells, _NEVER_ACTED_IN)
         for name in ("step_reward", "goal_reward", "hole_reward", "cliff_reward", "bump_reward", "slip", "slip_back"):
-            if not (isinstance(value := getattr(self, name), Real) and math.isfinite(value)):
-                raise ValueError(f"{name} must be a finite number, not {value!r}")
-        if min(self.slip, self.slip_back) < 0 or self.slip + self.slip_back > 1:
-            raise ValueError(f"slip must be in [0, {1 - self.slip_back:g}], not {self.slip}")
-        if self.wind is not None and (len(self.wind) != self.shape[1] or (self.cells == Cell.WALL).any()):
-            raise ValueError("wind needs one number a column, and a grid without walls")
+            check_finite(name, getattr(self, name))
+        for name, most in (("slip_back", 1), ("slip", 1 - self.slip_back)):
+            if not 0 <= getattr(self, name) <= most + 1e-12:
+                raise ValueError(f"{name} must be in [0, {most:g}], not {getattr(self, name)}")
+        for name in ("king_moves", "stochastic_wind"):
+            if getattr(self, name) not in (False, True):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        self._check_wind()
+        self._check_teleports()
+
+    def _check_wind(self) -> None:
+        if self.wind is None:
+            if self.stochastic_wind:
+                raise ValueError("stochastic_wind needs wind")
+        elif np.shape(self.wind) != self.shape[1:] or not all(
+            isinstance(push, Real) and float(push).is_integer() for push in self.wind
+        ):
+            raise ValueError(f"wind needs a whole number for each of the {self.shape[1]} columns, not {self.wind!r}")
+        elif np.isin(self.cells, (Cell.WALL, Cell.WATER)).any():
+            raise ValueError("wind needs a grid without walls and water")
+
+    def _check_teleports(self) -> None:
+        if not isinstance(self.teleports, Mapping) or not all(
+            isinstance(jump, tuple | list) and len(jump) == 2 for jump in self.teleports.values()
+        ):
+            raise ValueError(f"teleports must be {{(row, column): ((row, column), reward)}}, not {self.teleports!r}")
+        checked = {}
+        for source, (target, reward) in self.teleports.items():
+            source = checked_position("source in teleports", source, self.cells, _NEVER_ACTED_IN)
+            target = checked_position("target in teleports", target, self.cells, (Cell.WALL, Cell.CLIFF))
+            check_finite("A reward in teleports", reward)
+            checked[source] = target, reward
+        self.teleports = checked
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -83,6 +142,10 @@ class Grid:
     def playable(self) -> np.ndarray:
         """`[S]`: the states in which an agent can find itself acting."""
         return np.isin(self.cells.ravel(), (Cell.FLOOR, Cell.WATER))
+
+    @property
+    def _gusts(self) -> tuple[int, ...]:
+        return (-1, 0, 1) if self.stochastic_wind else (0,)
 
     def state(self, position: Position) -> int:
         return position[0] * self.shape[1] + position[1]
@@ -128,7 +191,7 @@ class Grid:
         n_states, n_actions = self.cells.size, self.n_actions
         turns = {0: 1 - self.slip - self.slip_back, 1: self.slip / 2, 3: self.slip / 2, 2: self.slip_back}
         turns = {turn: chance for turn, chance in turns.items() if chance > 0}
-        gusts = (-1, 0, 1) if self.stochastic_wind else (0,)
+        gusts = self._gusts
         # Each (move, gust) is worked out once; an action's outcomes are a choice among those columns.
         landings = zip(*(self._land(move, gust) for move in range(n_actions) for gust in gusts), strict=True)
         choice = [
@@ -163,8 +226,9 @@ class Grid:
         if not len(goals):
             return
         n_states = self.cells.size
-        edges = np.stack([self._land(move, 0)[0] for move in range(self.n_actions)], axis=1).ravel()
-        offsets = np.arange(0, len(edges) + 1, self.n_actions)
+        landings = [self._land(move, gust)[0] for move in range(self.n_actions) for gust in self._gusts]
+        edges = np.stack(landings, axis=1).ravel()
+        offsets = np.arange(0, len(edges) + 1, len(landings))
         graph = sparse.csr_array((np.ones(len(edges)), edges, offsets), (n_states, n_states))
         if not (reached := _reachable(graph, self.starts)[goals]).all():
             row, column = self.position(goals[reached.argmin()])

@@ -21,8 +21,9 @@ SYMBOLS = {
     "C": Cell.CLIFF,
 }
 MOVING_AI_SYMBOLS = dict.fromkeys(".GS", Cell.FLOOR) | dict.fromkeys("@OT", Cell.WALL) | {"W": Cell.WATER}
-_PADDING = dict.fromkeys(map(ord, ' \t\xa0\u200b\ufeff"'))
+_PADDING = dict.fromkeys(map(ord, ' \t\xa0"'))
 _UNKNOWN = 255
+_SIZE_LINE = re.compile(r'\A[\s,;"]*(\d{1,9})(?:[ \t,;"xX×*]+(\d{1,9}))?[ \t,;"]*[\r\n]')
 
 
 def _cells(rows: list[str], symbols: dict[str, Cell]) -> tuple[np.ndarray, np.ndarray]:
@@ -34,7 +35,7 @@ def _cells(rows: list[str], symbols: dict[str, Cell]) -> tuple[np.ndarray, np.nd
         if len(row) != width:
             raise ValueError(
                 f"Row {index} has {len(row)} cells, but row 0 has {width}, so they differ from column "
-                f"{min(len(row), width)}. A space is not a cell: write floor as '.'"
+                f"{min(len(row), width)}"
             )
     check_size(len(rows), width)
     letters = np.frombuffer("".join(rows).encode("ascii", "replace").upper(), np.uint8).reshape(len(rows), width)
@@ -80,7 +81,53 @@ def _line(row: Any) -> str:
         return row.decode() if isinstance(row, bytes) else row
     if not isinstance(row, Iterable):
         raise ValueError(f"A row of the layout must be text or a list of symbols, not {row!r}")
-    return ",".join(cell.decode() if isinstance(cell, bytes) else str(cell) for cell in row)
+    symbols = (cell.decode() if isinstance(cell, bytes) else str(cell) for cell in row)
+    return ",".join("." if symbol == " " else symbol for symbol in symbols)
+
+
+def _spaces_as_floor(lines: list[str]) -> list[str] | None:
+    """The rows of a maze whose spaces are cells, or None if it cannot be one."""
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    lines = [line.replace("\xa0", " ") for line in lines[filled[0] : filled[-1] + 1]]
+    margin = min(len(line) - len(line.lstrip()) for line in lines if line.strip())
+    width = max(len(line.rstrip()) for line in lines)
+    rows = [line[margin:width] for line in lines]
+    text = "".join(rows).upper()
+    if " " not in text or "" in rows or not set(text).isdisjoint(',;\t"'):
+        return None
+    is_spread = not "".join(row[1::2] for row in rows).strip()
+    if "." in text or "F" in text:  # Then spaces are more likely to lie between the cells, or to be slips.
+        if is_spread or len(set(map(len, rows))) > 1:
+            return None
+    elif (
+        is_spread and len(rows) > 2 and width - margin > 3 and " " not in rows[0][::2].ljust((width - margin + 1) // 2)
+    ):
+        return [row.ljust(width - margin)[::2].replace(" ", ".") for row in rows]
+    return [row.ljust(width - margin).replace(" ", ".") for row in rows]  # Editors strip spaces from the ends.
+
+
+def _maze_rows(lines: list[str], rows: list[str], size: list[int]) -> list[str]:
+    """`rows`, in which spaces only separate, or the rows in which they are floor. A stated `size` decides."""
+    is_even, letters = len(set(map(len, rows))) == 1, set("".join(rows).upper())
+    if not rows or (is_even and not size and (letters.isdisjoint("ABE") or not letters.isdisjoint(".F"))):
+        return rows
+    maze = _spaces_as_floor(lines) or rows
+    for reading in (maze, rows, [line.replace(" ", ".") for line in lines if line]):
+        if not size or sorted(size) in ([len(reading)], sorted((len(reading), len(reading[0])))):
+            return reading
+    raise ValueError(
+        f"The first line says {' by '.join(map(str, size))}, but there are {len(maze)} rows of {len(maze[0])}"
+    )
+
+
+def _with_our_letters(rows: list[str]) -> list[str]:
+    """A for the start, and B or E for the goal, where the map has no other letter for them."""
+    letters = set("".join(rows).upper())
+    table: dict[int, int] = {}
+    for ours, theirs in (("S", "A"), ("G", "BE")):
+        if len(used := letters & {ours, *theirs}) == 1 and (letter := used.pop()) != ours:
+            table |= str.maketrans(letter + letter.lower(), ours * 2)
+    return [row.translate(table) for row in rows] if table else rows
 
 
 def parse_map(layout: str | Iterable[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -88,10 +135,14 @@ def parse_map(layout: str | Iterable[Any]) -> tuple[np.ndarray, np.ndarray]:
     text = layout if isinstance(layout, str) else "\n".join(_line(row).rstrip("\r\n") for row in layout)
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"The map is too large: a grid may have at most {MAX_CELLS:,} cells")
-    rows = _rows(text.splitlines())
+    text = text.replace("\ufeff", "").replace("\u200b", "")
+    size = _SIZE_LINE.match(text)
+    lines = text[size.end() if size else 0 :].splitlines()
+    rows = _rows(lines)
     if rows and rows[0].lower().startswith("type"):
         return _moving_ai(rows), np.zeros(0, np.int64)
-    cells, letters = _cells(rows, SYMBOLS)
+    rows = _maze_rows(lines, rows, [int(side) for side in size.groups() if side] if size else [])
+    cells, letters = _cells(_with_our_letters(rows), SYMBOLS)
     return cells, np.flatnonzero(letters == ord("S"))
 
 

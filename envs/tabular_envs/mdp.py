@@ -1,6 +1,6 @@
 """The sparse model that stepping, planning and compiled learning all read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,6 +18,44 @@ def _indices(name: str, values: Any) -> np.ndarray:
     if array.dtype.kind not in "iu" and not (array.dtype.kind == "f" and np.array_equal(array, np.rint(array))):
         raise ValueError(f"{name} must be integers")
     return array
+
+
+def _terminal_flags(terminal: Any, n_states: int) -> np.ndarray:
+    """From state numbers, or from a flag for each state."""
+    given = np.ravel([] if terminal is None else list(terminal) if isinstance(terminal, Set) else terminal)
+    if given.dtype != bool:
+        given = _indices("terminal", given).astype(np.int64)
+    binary = np.isin(given, (0, 1)).all()
+    could_be_flags = binary and len(given) == n_states
+    could_be_states = (
+        given.dtype != bool
+        and ((-n_states <= given) & (given < n_states)).all()
+        and not (binary and len(np.unique(given)) < len(given))
+    )
+    if could_be_flags and could_be_states:
+        raise ValueError(f"terminal={given.tolist()} is ambiguous: it could be flags or state numbers. Pass booleans.")
+    if not (could_be_flags or could_be_states):
+        raise ValueError(f"terminal must be {n_states} flags, or state numbers below {n_states}, not {given}")
+    return given.astype(bool) if could_be_flags else np.isin(np.arange(n_states), given % n_states)
+
+
+def _is_sparse(array: Any) -> bool:
+    """A sparse matrix, or a sequence of them, as pymdptoolbox has one for each action."""
+    is_sequence = isinstance(array, list | tuple) or getattr(array, "dtype", None) == np.object_
+    return sparse.issparse(array) or (is_sequence and any(map(sparse.issparse, array)))
+
+
+def _shape(array: Any) -> tuple[int, ...]:
+    return (len(array), *array[0].shape) if _is_sparse(array) and not sparse.issparse(array) else np.shape(array)
+
+
+def _by_pair(array: Any, n_states: int, action_first: bool) -> sparse.csr_array:
+    """`[S·A, S]` with row s·A + a."""
+    if _is_sparse(array):
+        matrix = sparse.csr_array(array if sparse.issparse(array) else sparse.vstack(list(array)))
+    else:
+        matrix = sparse.csr_array(np.asarray(array, np.float64).reshape(-1, n_states))
+    return matrix[np.arange(matrix.shape[0]).reshape(-1, n_states).T.ravel()] if action_first else matrix
 
 
 @dataclass(eq=False, repr=False)
@@ -112,35 +150,63 @@ class FiniteMDP:
                 raise ValueError(f"reward_noise must be finite, non-negative and of the shape {shape}")
 
     @classmethod
-    def from_arrays(cls, transitions: Any, rewards: Any, terminal: Any = None, **tables: Any) -> Self:
-        """:param transitions: dense `[S, A, S]`, or SciPy sparse `[S·A, S]` with row s·A + a.
-        :param rewards: `[S, A]`.
-        :param terminal: `[S]` flags, or a list of states. Entering one ends the episode, and it is worth 0.
+    def from_arrays(
+        cls, transitions: Any, rewards: Any, terminal: Any = None, action_first: bool = False, **tables: Any
+    ) -> Self:
+        """A reward of −inf, or a row of zeros in `transitions`, marks an illegal pair. It is masked, and stays put.
+
+        :param transitions: dense `[S, A, S]`, or SciPy sparse `[S·A, S]` with row s·A + a.
+        :param rewards: `[S, A]`, or `[S, A, S]`.
+        :param terminal: `[S]` flags, or state numbers. Entering one ends the episode, and it is worth 0.
+        :param action_first: `transitions` and three-dimensional `rewards` are `[A, S, S]`, which may be a list of
+            sparse matrices; sparse `transitions` have the row a·S + s.
         :param tables: `initial_distribution`, `action_masks`, `reward_noise`.
         """
-        rewards = np.asarray(rewards, np.float64)
-        if rewards.ndim != 2:
-            raise ValueError(f"rewards must be [S, A], not of the shape {rewards.shape}")
-        n_states, n_actions = rewards.shape
-        expected = (rewards.size, n_states) if sparse.issparse(transitions) else (n_states, n_actions, n_states)
-        if (shape := np.shape(transitions)) != expected:
-            raise ValueError(f"With rewards of the shape {rewards.shape}, transitions must be {expected}, not {shape}")
-        matrix = sparse.csr_array(
-            transitions if sparse.issparse(transitions) else np.reshape(transitions, (-1, n_states))
-        )
-        ends = np.zeros(n_states, bool)
-        if terminal is not None and len(terminal):
-            ends[np.asarray(terminal)] = True
-            # Whatever was given for a terminal state, it becomes a loop that pays nothing.
-            rows = np.repeat(ends, n_actions)
-            loops = sparse.csr_array(
-                (np.ones(rows.sum()), (rows.nonzero()[0], rows.nonzero()[0] // n_actions)), matrix.shape
+        paid, given = _shape(rewards), _shape(transitions)
+        hint = "For the layout [A, S, S], pass action_first=True."
+        hint = "With action_first=True the layout is [A, S, S]." if action_first else hint
+        if len(paid) not in (2, 3) or 0 in paid or (len(paid) == 3 and paid[2] != paid[bool(action_first)]):
+            raise ValueError(f"rewards must be [S, A] or [S, A, S], not of the shape {paid}. {hint}")
+        n_states, n_actions = paid[1::-1] if action_first and len(paid) == 3 else paid[:2]
+        expected: Any = (n_actions, n_states, n_states) if action_first else (n_states, n_actions, n_states)
+        expected = (n_states * n_actions, n_states) if sparse.issparse(transitions) else expected
+        if given != expected:
+            raise ValueError(f"With rewards of the shape {paid}, transitions must be {expected}, not {given}. {hint}")
+
+        matrix = _by_pair(transitions, n_states, action_first).tocoo()
+        rows, reached, chances = (column[matrix.data != 0] for column in (matrix.row, matrix.col, matrix.data))
+        if len(paid) == 3 and len(rows):
+            rewards = _by_pair(rewards, n_states, action_first)[rows, reached]
+        else:
+            rewards = np.ravel(rewards.toarray() if sparse.issparse(rewards) else np.asarray(rewards, np.float64))[rows]
+        ends = _terminal_flags(terminal, n_states)
+        legal = np.zeros(n_states * n_actions, bool)
+        legal[rows], legal[rows[rewards == -np.inf]] = True, False
+        # Whatever was given for a terminal state or an illegal pair, it becomes a loop that pays nothing.
+        is_loop = ~legal | np.repeat(ends, n_actions)
+        if len(loops := is_loop.nonzero()[0]):
+            kept = ~is_loop[rows]
+            places = np.searchsorted(rows[kept], loops)
+            rows, reached, chances, rewards = (
+                np.insert(column[kept], places, of_loops)
+                for column, of_loops in [(rows, loops), (reached, loops // n_actions), (chances, 1), (rewards, 0)]
             )
-            matrix, rewards = sparse.diags_array(1.0 - rows) @ matrix + loops, np.where(ends[:, None], 0, rewards)
-            if not ends.all():
-                tables.setdefault("initial_distribution", ~ends / (~ends).sum())
-        outcomes = matrix.data.copy(), matrix.indices.copy(), np.repeat(rewards.ravel(), np.diff(matrix.indptr))
-        return cls(n_states, n_actions, matrix.indptr.copy(), *outcomes, ends[matrix.indices], **tables)
+        if ends.any() and not ends.all():
+            tables.setdefault("initial_distribution", ~ends / (~ends).sum())
+
+        masks = legal.reshape(n_states, n_actions) | ends[:, None]
+        chosen: Any = tables.get("action_masks")
+        if np.shape(chosen) == masks.shape:
+            masks &= np.asarray(chosen, bool)
+            masks[ends & ~masks.any(1)] = True
+        if not (playable := masks.any(1)).all():
+            raise ValueError(
+                f"State {playable.argmin()} has no legal action. If it ends the episode, make it terminal."
+            )
+        if np.shape(chosen) == masks.shape or (chosen is None and not masks.all()):
+            tables["action_masks"] = masks
+        offsets = np.r_[0, np.bincount(rows).cumsum()]
+        return cls(n_states, n_actions, offsets, chances, reached, rewards, ends[reached], **tables)
 
     @classmethod
     def from_table(cls, table: Any, **tables: Any) -> Self:

@@ -13,6 +13,13 @@ from sb3_ext.common.masks import MaskTracker
 from sb3_ext.common.observations import select
 
 
+def _row(observations: Any, index: int) -> Any:
+    """One env's observation. A `VecEnv` gives a Tuple as a batch for each part."""
+    if isinstance(observations, tuple):
+        return tuple(part[index] for part in observations)
+    return select(observations, index)
+
+
 class Recording:
     """The fields of an `Episode`, growing by a step at a time."""
 
@@ -46,7 +53,7 @@ class Player:
 
     def __call__(self, observations: Any, starts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         if self._accepted is None:
-            return np.array([self._policy(select(observations, index)) for index in range(len(starts))])
+            return np.array([np.array(self._policy(_row(observations, index))) for index in range(len(starts))])
         offered = {
             "state": self._state,
             "episode_start": starts,
@@ -86,7 +93,7 @@ def play(
         while True:
             masks = None if tracker is None else tracker.current
             for index in dones.nonzero()[0][:n_episodes]:
-                playing[index] = Recording(select(raw(observations), index), None if masks is None else masks[index])
+                playing[index] = Recording(_row(raw(observations), index), None if masks is None else masks[index])
                 n_episodes -= 1
             if not playing:
                 break
@@ -97,7 +104,7 @@ def play(
                 [None] * len(dones) if tracker is None or masks is None else tracker.advance(dones, infos)[0]
             )
             for index, episode in list(playing.items()):
-                reached = select(raw(observations), index)
+                reached = _row(raw(observations), index)
                 if dones[index]:
                     final = infos[index]["terminal_observation"]
                     reached = _like(reached, final if normalizer is None else normalizer.unnormalize_obs(final))
@@ -113,4 +120,6 @@ def _like(example: Any, observation: Any) -> Any:
     """A final observation comes as the env made it, not in the space's dtype."""
     if isinstance(example, dict):
         return {key: _like(part, observation[key]) for key, part in example.items()}
+    if isinstance(example, tuple):
+        return tuple(map(_like, example, observation))
     return np.asarray(observation, example.dtype)

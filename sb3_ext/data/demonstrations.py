@@ -1,7 +1,7 @@
 """Recorded episodes to learn from."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import compress
 from typing import Any, Self
@@ -43,7 +43,7 @@ class Demonstrations:
     @classmethod
     def from_episodes(cls, episodes: Iterable[Any]) -> Self:
         """From mappings or objects with Minari's fields: `observations` (T + 1), `actions`, `rewards`, `terminations`
-        and `truncations` (T). `action_masks` (T + 1) is optional.
+        and `truncations` (T). `action_masks`, or Minari's `infos["action_mask"]` (T + 1), is optional.
         """
         return cls(episodes)
 
@@ -70,15 +70,25 @@ class Demonstrations:
         return cls(play(policy, env, n_episodes, seed, deterministic, max_episode_steps))
 
     @classmethod
-    def load(cls, source: PathLike, max_episode_steps: int | None = None) -> Self:
+    def load(
+        cls,
+        source: PathLike,
+        max_episode_steps: int | None = None,
+        columns: Mapping[str, str | Sequence[str] | None] | None = None,
+    ) -> Self:
         """Read our npz, a Minari dataset's id or folder, imitation's npz or folder, Stable-Baselines 2's npz, D4RL's
         HDF5, or CSV. Nothing is unpickled or downloaded.
 
-        :param max_episode_steps: the env's time limit, for sources that record a timeout as a termination.
+        :param max_episode_steps: the env's time limit, for sources that record a timeout as a termination, or not
+            at all.
+        :param columns: for CSV, the column or columns of each field, as in `dict(obs=["x", "v"], action="gear")`.
+            Fields left out are found by their usual names, and None leaves one unread.
         """
+        if max_episode_steps is not None:
+            check_count("max_episode_steps", max_episode_steps)
         path = detect.locate(source)
         try:
-            return cls(detect.read(path)).with_time_limit(max_episode_steps)
+            return cls(detect.read(path, max_episode_steps, columns)).with_time_limit(max_episode_steps)
         except (PermissionError, IsADirectoryError, ImportError, MemoryError):
             raise
         except Exception as error:  # HDF5, Arrow and Minari report damage with errors of every kind.
@@ -91,7 +101,10 @@ class Demonstrations:
         return cls(buffers.read(buffer))
 
     def to_minari(self, dataset_id: str, env: gym.Env | str, **metadata: Any) -> Any:
-        """Write a new local Minari dataset, and return it. `metadata` goes to `minari.create_dataset_from_buffers`."""
+        """Write a new local Minari dataset, and return it. Data that the env's spaces do not contain is refused.
+
+        :param metadata: for `minari.create_dataset_from_buffers`; its `observation_space` replaces the env's.
+        """
         if self.episodes[0].rewards is None:
             raise ValueError("Minari needs rewards, and these demonstrations have none")
         return minari.write(self.episodes, dataset_id, env, **metadata)
@@ -166,14 +179,14 @@ class Demonstrations:
         return f"Demonstrations({len(self):,} episodes, {self.n_transitions:,} steps, {summary})"
 
 
-def as_demonstrations(source: Any) -> Demonstrations:
-    """Whatever a user may pass as `demonstrations=`."""
+def as_demonstrations(source: Any, max_episode_steps: int | None = None) -> Demonstrations:
+    """Whatever a user may pass as `demonstrations=`. A path is loaded with the time limit."""
     if source is None:
         raise ValueError("This model needs demonstrations. Pass demonstrations= to its constructor or to load().")
     if isinstance(source, Demonstrations):
         return source
     if isinstance(source, str | os.PathLike):
-        return Demonstrations.load(source)
+        return Demonstrations.load(source, max_episode_steps)
     if hasattr(source, "iterate_episodes"):
         return Demonstrations(minari.read_dataset(source))
     if isinstance(source, Iterable):

@@ -6,17 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext.common.observations import join, select
+from sb3_ext.common.observations import select
 from sb3_ext.networks.network import Observations
+
+#: Where Gymnasium's infos and Dict observations keep a mask.
+MASK_KEY = "action_mask"
 
 
 @dataclass(frozen=True, eq=False)
 class Episode:
     """T steps, with Minari's fields.
 
-    :param observations: T + 1 of them, as an array or a dict of arrays.
+    :param observations: T + 1 of them, as an array or a dict of arrays. A Tuple's parts lie along axis 1, or under
+        the keys "0", "1", … if their shapes differ.
     :param rewards: None if the source has none.
-    :param action_masks: `[T + 1, A]`, true where an action was legal; None if all were.
+    :param action_masks: `[T + 1, width]` in sb3-contrib's layout, true where an action was legal; None if all were.
     """
 
     observations: Observations
@@ -93,32 +97,78 @@ def _flags(name: str, values: Any, length: int) -> np.ndarray:
     return flags.astype(bool)
 
 
+def _field(source: Any, name: str) -> Any:
+    return source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
+
+
+def _by_step(name: str, values: Any, length: int, is_minari: bool) -> Any:
+    """An array of `length` rows or a dict of them, from a sequence of steps or from a sequence for each part."""
+    is_sequence = isinstance(values, list | tuple) and len(values) > 0
+    if is_sequence and isinstance(values[0], dict):
+        if any(not isinstance(one, dict) or one.keys() != values[0].keys() for one in values):
+            raise ValueError(f"{name} differ in keys from step to step")
+        values = {key: [one[key] for one in values] for key in values[0]}
+    if isinstance(values, Mapping):
+        keyed = {key: _by_step(f"{name}[{key!r}]", part, length, is_minari) for key, part in values.items()}
+        if any(isinstance(part, dict) for part in keyed.values()):
+            raise ValueError(f"{name} are nested. Flatten them to one dict of arrays.")
+        return keyed
+    if is_sequence and isinstance(values[0], tuple) and len(values) == length:
+        if any(not isinstance(one, tuple) or len(one) != len(values[0]) for one in values):
+            raise ValueError(f"{name} differ in shape from step to step")
+        values = tuple(map(list, zip(*values, strict=True)))
+    elif not (is_sequence and isinstance(values, tuple) and np.shape(values[0])[:1] == (length,)):
+        return _numbers(name, values, length)
+    elif len(values) == length and not is_minari:
+        raise ValueError(
+            f"{name} is a tuple that could hold {length} steps, or the {length} parts of a Tuple space. "
+            "Pass a list with an entry for each step."
+        )
+    parts = [_numbers(name, part, length) for part in values]
+    alike = len({part.shape for part in parts}) == 1
+    return np.stack(parts, axis=1) if alike else {str(index): part for index, part in enumerate(parts)}
+
+
+def _is_one_array(steps: Any) -> bool:
+    """Whether every step is the same array or dict, as it is when an env reuses one and nobody copies it."""
+    if not isinstance(steps, list | tuple) or not isinstance(steps[0], np.ndarray | dict):
+        return False
+    return all(step is steps[0] for step in steps)
+
+
+def _masks(values: Any, length: int) -> np.ndarray:
+    masks = _numbers("action_masks", values, length)
+    if masks.dtype != bool and (wrong := (masks != 0) & (masks != 1)).any():
+        raise ValueError(f"action_masks must be true or false, not {masks[wrong][0]}")
+    return masks.astype(bool, copy=False)
+
+
 def read_episode(source: Any) -> Episode:
-    """A checked copy of a mapping or an object with the fields of `Episode`."""
-    given = {name: source.get(name) if isinstance(source, Mapping) else getattr(source, name, None) for name in FIELDS}
+    """A checked copy of a mapping or an object with the fields of `Episode`, or with masks in `infos`."""
+    given = {name: _field(source, name) for name in FIELDS}
     for name in ("observations", "actions", "terminations", "truncations"):
         if given[name] is None:
             raise ValueError(f"{name} is missing")
-    actions = _numbers("actions", given["actions"], None)
+    # Minari's episodes, which have an id, give a Tuple space as a tuple of its parts.
+    actions, is_minari = given["actions"], _field(source, "id") is not None
+    if is_minari and isinstance(actions, tuple):
+        actions = _by_step("actions", actions, len(given["terminations"]), is_minari)
+    actions = _numbers("actions", actions, None)
     length = len(actions)
     if not length:
         raise ValueError("actions is empty")
 
-    observations: Any = given["observations"]
-    if isinstance(observations, list | tuple) and observations and isinstance(observations[0], dict):
-        if any(not isinstance(one, dict) or one.keys() != observations[0].keys() for one in observations):
-            raise ValueError("observations differ in keys from step to step")
-        observations = join(observations, list)  # type: ignore[arg-type]
-    if isinstance(observations, Mapping):
-        observations = {key: _numbers(f"observations[{key!r}]", part, length + 1) for key, part in observations.items()}
-    else:
-        observations = _numbers("observations", observations, length + 1)
-    rewards, masks = given["rewards"], given["action_masks"]
+    observations = _by_step("observations", given["observations"], length + 1, is_minari)
+    if _is_one_array(given["observations"]):
+        raise ValueError("observations is one object at every step, so only its last value is left. Copy each one.")
+    rewards, masks, infos = given["rewards"], given["action_masks"], _field(source, "infos")
+    if masks is None and isinstance(infos, Mapping):
+        masks = infos.get(MASK_KEY)
     return Episode(
         observations,
         actions,
         None if rewards is None else _column("rewards", rewards, length).astype(np.float64),
         _flags("terminations", given["terminations"], length),
         _flags("truncations", given["truncations"], length),
-        None if masks is None else _numbers("action_masks", masks, length + 1).astype(bool),
+        None if masks is None else _masks(masks, length + 1),
     )

@@ -5,56 +5,16 @@ from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.common.observations import join, select
 from sb3_ext.data.demonstrations import Demonstrations
-from sb3_ext.data.episode import Episode
+from sb3_ext.data.episode import MASK_KEY, Episode
+from sb3_ext.data.fitting import fit, fit_each
 from sb3_ext.networks.network import Observations
 from sb3_ext.ops.returns import discounted_sums
 from sb3_ext.replay.buffer import WindowBuffer
 from sb3_ext.replay.storage import STEP
-
-
-def _bounds(space: spaces.Space) -> tuple[Any, Any]:
-    if isinstance(space, spaces.Discrete):
-        return 0, space.n - 1
-    if isinstance(space, spaces.MultiDiscrete):
-        return 0, space.nvec - 1
-    return (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
-
-
-def _fit(name: str, values: Any, space: spaces.Space) -> Any:
-    """`values` in the shape and dtype of `space`, or an error."""
-    if isinstance(space, spaces.Dict):
-        if not isinstance(values, dict) or values.keys() != space.keys():
-            found = f"the keys {sorted(values)}" if isinstance(values, dict) else "no keys"
-            raise ValueError(f"{name} have {found}, but the env's have {sorted(space.keys())}")
-        return {key: _fit(f"{name}[{key!r}]", values[key], part) for key, part in space.items()}
-    if isinstance(values, dict):
-        raise ValueError(f"{name} are dicts, but the env's space is {space}")
-
-    shape = space.shape or ()
-    if is_image_space(space) and values.shape[1:] != shape and values.shape[1:] == (*shape[1:], shape[0]):
-        values = values.transpose(0, 3, 1, 2)  # SB3 puts the channels first.
-    if values.shape[1:] != shape and not {values.shape[1:], shape} <= {(), (1,)}:
-        raise ValueError(f"{name} have the shape {values.shape[1:]}, but the env's space is {space}")
-    values = values.reshape(len(values), *shape)
-
-    low, high = _bounds(space)
-    if np.dtype(space.dtype).kind == "f":
-        # Real envs stray a little past their declared bounds, so only a miss by more than the range is refused.
-        reach = np.asarray(high, np.float64) - low
-        wrong = (values < low - reach) | (values > high + reach)
-    else:
-        wrong = (values < low) | (values > high)
-        if values.dtype.kind == "f":
-            wrong |= values != np.rint(values)
-    if wrong.any():
-        place = tuple(np.argwhere(wrong)[0])
-        raise ValueError(f"{name} hold {values[place]} at step {place[0]}, outside the env's space {space}")
-    return values.astype(space.dtype, copy=False)
 
 
 def _observation_rows(ends: np.ndarray) -> np.ndarray:
@@ -63,46 +23,78 @@ def _observation_rows(ends: np.ndarray) -> np.ndarray:
     return steps + np.searchsorted(ends, steps)
 
 
-def _fit_all(episodes: list[Episode], observation_space: spaces.Space, space: spaces.Space) -> tuple[Any, np.ndarray]:
-    observations = _fit("observations", join([one.observations for one in episodes], np.concatenate), observation_space)
-    actions = _fit("actions", np.concatenate([one.actions for one in episodes]), space)
+def _mask_sizes(space: spaces.Space) -> list[int]:
+    """How many entries of a flat mask belong to each part of an action."""
+    if isinstance(space, spaces.MultiBinary):
+        return [2] * int(np.prod(space.shape))
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.nvec.ravel().tolist()
+    return [int(space.n)] if isinstance(space, spaces.Discrete) else []
+
+
+def _masks(episodes: list[Episode], observations: Any, actions: np.ndarray, space: spaces.Space) -> np.ndarray | None:
+    """`[N, 2, width]`: the masks before and after each step, which must allow what was done."""
+    sizes = _mask_sizes(space)
     if episodes[0].action_masks is not None:
         masks = np.concatenate([one.action_masks for one in episodes])
-        if not isinstance(space, spaces.Discrete) or masks.shape[1:] != (space.n,):
-            raise ValueError(f"action_masks have the shape {masks.shape[1:]}, but the env's action space is {space}")
-        rows = _observation_rows(ends := np.cumsum(list(map(len, episodes))) - 1)
-        if not (legal := masks[rows, actions]).all():
-            raise ValueError(f"the action at step {legal.argmin()} is forbidden by action_masks")
-        if not (masks[rows[ends] + 1].any(1) | [one.terminations[-1] for one in episodes]).all():
-            raise ValueError("action_masks leave no legal action in the last state")
-    return observations, actions
+    elif sizes and isinstance(observations, dict) and MASK_KEY in observations:
+        masks = observations[MASK_KEY].astype(bool)
+    else:
+        return None
+    if masks[0].size != sum(sizes):
+        raise ValueError(f"action_masks have the shape {masks.shape[1:]}, but the env's action space is {space}")
+    ends, firsts = np.cumsum(list(map(len, episodes))) - 1, np.cumsum([0, *sizes[:-1]])
+    masks = masks.reshape(len(masks), -1)[_observation_rows(ends)[:, None] + [0, 1]]
+    masks[ends[[one.terminations[-1] for one in episodes]], 1] = True
+    taken = (actions - getattr(space, "start", 0)).reshape(len(actions), -1).astype(np.int64) + firsts
+    if not (legal := np.take_along_axis(masks[:, 0], taken, 1).all(1)).all():
+        raise ValueError(
+            f"the action at step {legal.argmin()} is forbidden by its action mask. use_masks=False ignores masks."
+        )
+    if not np.logical_or.reduceat(masks[ends, 1], firsts, axis=1).all():
+        raise ValueError("action_masks leave no legal action in the last state")
+    return masks
 
 
 @dataclass
 class Transitions:
-    """All N steps, episode after episode. `ends` are the rows of last steps, and `finals` the states they reached."""
+    """All N steps, episode after episode. `ends` are the rows of last steps, and `finals` the states they reached.
+
+    :param masks: `[N, 2, width]`, before and after each step, and all true after a termination.
+    """
 
     episodes: list[Episode]
     observations: Observations
     actions: np.ndarray
     ends: np.ndarray
     finals: Observations
+    masks: np.ndarray | None = None
 
     @classmethod
-    def of(cls, demonstrations: Demonstrations, observation_space: spaces.Space, action_space: spaces.Space) -> Self:
-        episodes = demonstrations.episodes
+    def of(
+        cls,
+        demonstrations: Demonstrations,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        use_masks: bool = True,
+    ) -> Self:
+        """A Tuple observation's parts lie along axis 1, or under the keys "0", "1", … if their shapes differ."""
+
+        def of_episodes(episodes: list[Episode]) -> Any:
+            recorded = join([one.observations for one in episodes], np.concatenate)
+            observations = fit("observations", recorded, observation_space)
+            observations = recorded if isinstance(observations, tuple) else observations
+            actions = fit("actions", np.concatenate([one.actions for one in episodes]), action_space)
+            masks = _masks(episodes, observations, actions, action_space) if use_masks else None
+            ends = np.cumsum(list(map(len, episodes))) - 1
+            rows = _observation_rows(ends)
+            return cls(episodes, select(observations, rows), actions, ends, select(observations, rows[ends] + 1), masks)
+
         try:
-            observations, actions = _fit_all(episodes, observation_space, action_space)
-        except ValueError:
-            for index, episode in enumerate(episodes):  # One at a time is slow, so it serves only to name the culprit.
-                try:
-                    _fit_all([episode], observation_space, action_space)
-                except ValueError as error:
-                    raise ValueError(f"The demonstrations do not fit the env: episode {index}: {error}") from None
+            return of_episodes(demonstrations.episodes)
+        except ValueError:  # One at a time is slow, so it serves only to name the culprit.
+            fit_each(demonstrations.episodes, lambda episode: of_episodes([episode]))
             raise
-        ends = np.cumsum(list(map(len, episodes))) - 1
-        rows = _observation_rows(ends)
-        return cls(episodes, select(observations, rows), actions, ends, select(observations, rows[ends] + 1))
 
     def _joined(self, field: str) -> np.ndarray:
         return np.concatenate([getattr(episode, field) for episode in self.episodes])

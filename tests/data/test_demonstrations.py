@@ -3,14 +3,16 @@ import pickle
 import zipfile
 from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from helpers import quick
 from sb3_ext import Demonstrations
+from sb3_ext.data.transitions import Transitions
 from toy_envs import IMAGE, MIXED, VECTOR, Clock, Noise
 from traps import Trap
 
@@ -120,3 +122,61 @@ def test_nothing_is_unpickled(tmp_path):
     np.savez(path, **dict(np.load(path)) | {"rewards": np.array([Trap(), Trap()])})
     with pytest.raises(ValueError, match="rewards"):
         Demonstrations.load(path)
+
+
+def test_episodes_from_an_env_that_reuses_its_array():
+    def episodes():
+        fields = episode()
+        for number in range(2):
+            fields["observations"][:] = number
+            yield fields
+
+    assert [one.observations[0, 0] for one in Demonstrations.from_episodes(episodes())] == [0, 1]
+    with pytest.raises(ValueError, match="episode 0: observations is one object at every step"):
+        Demonstrations.from_episodes([episode(observations=[np.zeros(3)] * 3)])
+
+
+def test_tuple_observations_by_step_or_by_part():
+    def read(observations):
+        return Demonstrations([episode(observations=observations)])
+
+    assert read([(1, 4), (2, 5), (3, 6)]) == read(([1, 2, 3], [4, 5, 6])) == read([[1, 4], [2, 5], [3, 6]])
+    mixed = read([(np.full(3, step / 2), step) for step in range(3)])
+    assert mixed == read({"0": np.repeat([[0], [0.5], [1]], 3, axis=1), "1": [0, 1, 2]})
+    assert len(Transitions.of(mixed, spaces.Tuple([VECTOR, spaces.Discrete(3)]), spaces.Discrete(3)).actions) == 2
+    with pytest.raises(ValueError, match="could hold 3 steps, or the 3 parts"):
+        read(tuple(np.eye(3)))
+
+
+@pytest.mark.parametrize("in_observation", [False, True])
+@pytest.mark.parametrize(
+    ("space", "actions", "forbidding"),
+    [
+        (spaces.Discrete(4), [0, 3], 3),
+        (spaces.MultiDiscrete([1, 3]), [[0, 0], [0, 1]], 2),
+        (spaces.MultiBinary(2), [[0, 1], [1, 0]], 1),
+    ],
+)
+def test_masks_of_every_discrete_space(space, actions, forbidding, in_observation):
+    def transitions(masks, **options):
+        fields = {"observations": {"action_mask": masks}} if in_observation else {"action_masks": masks}
+        ending = [episode(actions=actions, **fields), episode(actions=actions, terminations=[0, 0], **fields)]
+        observed = spaces.Dict(action_mask=spaces.MultiBinary(4)) if in_observation else VECTOR
+        return Transitions.of(Demonstrations(ending), observed, space, **options)
+
+    first, free, last = masks = np.array([[1, 1, 0, 1], [1, 1, 1, 1], [1, 0, 0, 1]])
+    assert_array_equal(transitions(masks).masks, [[first, free], [free, free], [first, free], [free, last]])
+    masks[1, forbidding] = 0
+    with pytest.raises(ValueError, match="episode 0: the action at step 1 is forbidden"):
+        transitions(masks)
+    assert transitions(masks, use_masks=False).masks is None
+    masks[1], masks[2] = 1, 0
+    with pytest.raises(ValueError, match="episode 1: action_masks leave no legal action"):
+        transitions(masks)
+
+
+def test_collecting_hands_the_policy_a_whole_tuple():
+    seen = []
+    demonstrations = Demonstrations.collect(lambda hand: seen.append(hand) or int(hand[0] < 17), "Blackjack-v1", 9, 0)
+    assert [tuple(row) for one in demonstrations for row in one.observations[:-1]] == seen
+    assert seen[0] == gym.make("Blackjack-v1").reset(seed=0)[0]

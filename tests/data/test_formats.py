@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3 import DQN, SAC
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecTransposeImage
 
 from helpers import quick
 from sb3_ext import Demonstrations
@@ -312,3 +312,189 @@ def test_slicing_joining_and_filtering(demos):
         demos.filter(max_return=0)
     with pytest.raises(ValueError, match="episode 5: observations is of shape"):
         demos + Demonstrations.collect(lambda _: 0, Noise(), 1)
+
+
+def load_csv(tmp_path, text, **options):
+    (tmp_path / "log.csv").write_text(text, "utf-8")
+    return Demonstrations.load(tmp_path / "log.csv", **options)
+
+
+@pytest.mark.parametrize("ending", ["", ",,,,\n"])
+@pytest.mark.parametrize(
+    ("header", "columns"),
+    [
+        ("x,v,gear,gain,run", {"obs": ["x", "v"], "action": "gear", "reward": "gain", "episode": "run"}),
+        ("X (m),v,action,reward,done", {"obs": ("x", "v"), "episode": ["done"]}),
+        ("obs_x,obs_speed,action,reward,episode", None),
+        ("state[0],state[1],Action,Reward (points),episodeId", None),
+    ],
+)
+def test_csv_columns_named_for_what_they_measure(tmp_path, header, columns, ending):
+    rows = "1,2,0,5,a\n3,4,1,6,a\n5,6,0,7,a\n"
+    (one,) = load_csv(tmp_path, f"State of play, action log\n{header}\n{rows}{ending}", columns=columns)
+    assert one.observations.tolist() == [[1, 2], [3, 4], [5, 6]]
+    assert (one.actions.tolist(), one.rewards.tolist()) == ([0, 1], [5, 6])
+
+
+def test_named_parts_of_the_next_observation_follow_those_of_the_observation(tmp_path):
+    text = "obs_x,obs_v,obs_v_next,next_obs_x,action,action_name,state,hit,won\n1,2,4,3,0,go,Ohio,no,yes"
+    (one,) = load_csv(tmp_path, text, columns={"terminated": ["hit", "won"]})
+    assert (one.observations.tolist(), one.terminations.tolist()) == ([[1, 2], [3, 4]], [True])
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "message"),
+    [
+        ("x,v,gear\n1,2,3", None, "no header with obs and action.*'x', 'v', 'gear'.*columns="),
+        ("x,gear\n1,2", {"obs": ["x", "y"], "action": "gear"}, "no column 'y'.*'x', 'gear'"),
+        ("x,gear\n1,2", {"obs": "x", "action": "gear"}, "where episodes end.*'x', 'gear'"),
+        ("x,gear\n1,2", {"ob": "x"}, "keys among obs, next_obs"),
+        ("obs,action,a,b\n1,2,3,4", {"reward": ["a", "b"]}, "rewards must be one column"),
+        ('state,action,terminated\n"[1, 2]",0,0\n"[1]",0,1', None, r"line 3: state is '\[1\]', not a vector of 2"),
+        ('state,action,terminated\n"[1, 2]",0,0\n,0,1', None, "line 3: state is '', not a vector of 2"),
+        ("state,action,terminated\n[1 ... 2],0,1", None, "line 2: state is"),
+        ("state;action;terminated\n[0,1 2,5];0;1", None, "line 2: .* need a decimal point"),
+        ("obs,action,reward,terminated\n1,0,,0\n1,0,1,1", None, "line 2: reward is '', not a number"),
+        ("obs,action,terminated\n,0,1", None, "line 2: obs is '', not a number"),
+        ("obs;action;terminated\n35;0;0\n1.200;0;1", None, "'1.200' on line 3 is ambiguous"),
+        ("obs,action,terminated\n1,0,2", None, "line 2: terminations must be true or false"),
+        ('obs,action,terminated\n"1,200.5",0,0\n"1.200,5",0,1', None, "ambiguous"),
+    ],
+)
+def test_bad_columns_and_cells_are_explained(tmp_path, text, columns, message):
+    with pytest.raises(ValueError, match=message):
+        load_csv(tmp_path, text, columns=columns)
+
+
+def test_columns_are_refused_for_other_formats(demos, tmp_path):
+    demos.save(tmp_path / "demos")
+    with pytest.raises(ValueError, match="columns= is for CSV"):
+        Demonstrations.load(tmp_path / "demos", columns={"obs": "x"})
+
+
+@pytest.mark.parametrize("ending", ["", ",,,\n"])
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ("[0.1, 2.0]", [0.1, 2]),
+        ("[0.1,2.0]", [0.1, 2]),
+        ("[ 1.e-01 -2. ]", [0.1, -2]),
+        ("[0.1\n 2. ]", [0.1, 2]),
+        ("0.1 2.0", [0.1, 2]),
+        ("(3, 4)", [3, 4]),
+        ("(14, 10, False)", [14, 10, 0]),
+        ("(np.int64(3), np.True_)", [3, 1]),
+        ("array([0.1, 2. ], dtype=float32)", [0.1, 2]),
+        ("[[1 2]\n [3 4]]", [[1, 2], [3, 4]]),
+        ("tensor(3)", 3),
+    ],
+)
+def test_a_vector_in_each_cell(tmp_path, cell, value, ending):
+    (one,) = load_csv(tmp_path, "state,action,reward,terminated\n" + f'"{cell}",1,[2.],[ True]\n{ending}')
+    assert (one.observations[0].tolist(), one.rewards.tolist(), one.terminations.tolist()) == (value, [2], [True])
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "rewards"),
+    [
+        (",", '"1,200.5" "-1,234" 0.25'),
+        (";", "1.200,5 -1.234 0,25"),
+        (",", '"1.200,5" "-1.234,00" "0,25"'),
+        ("\t", "1\u202f200,5 −1\xa0234 0,25"),
+        (";", "1'200.5 -1'234 0.25"),
+    ],
+)
+def test_thousands_separators(tmp_path, delimiter, rewards):
+    rows = [
+        ["obs", "action", "reward", "terminated"],
+        *(["1", "0", reward, "1"] for reward in rewards.split(" ")),
+    ]
+    assert load_csv(tmp_path, "\n".join(map(delimiter.join, rows))).returns.tolist() == [1200.5, -1234, 0.25]
+
+
+def test_optional_columns_left_empty(tmp_path):
+    text = "episode,step,obs,action,reward,next_obs,action_mask,terminated,truncated\n,,1,0,,,,,\n,,2,1,,,,TRUE,\n"
+    assert load_csv(tmp_path, text) == load_csv(tmp_path, "obs,action,terminated\n1,0,0\n2,1,1")
+
+
+def test_a_time_limit_ends_episodes_where_no_timeout_is_marked(demos, tmp_path):
+    columns = {name: values for name, values in flat(demos).items() if name not in ("timeouts", "next_observations")}
+    expected = Demonstrations(without_final_observations(demos))
+    assert Demonstrations.load(write_hdf5(tmp_path / "demos.h5", columns), max_episode_steps=LIMIT) == expected
+    text = "step,obs,action\n" + "".join(f"{row % 3},{row},0\n" for row in range(6))
+    assert [one.observations.tolist() for one in load_csv(tmp_path, text, max_episode_steps=3)] == [
+        [0, 1, 2],
+        [3, 4, 5],
+    ]
+
+
+def test_minaris_tuple_observations_are_read_by_step():
+    collector, seen = minari.DataCollector(gym.make("Blackjack-v1")), []
+    for seed in range(20):
+        seen.append([collector.reset(seed=seed)[0]])
+        over = False
+        while not over:
+            observation, _, over, _, _ = collector.step(int(seen[-1][-1][0] < 17))
+            seen[-1].append(observation)
+    dataset = collector.create_dataset("cards-v0")
+    demonstrations = Demonstrations.load("cards-v0")
+    assert 2 in map(len, demonstrations)  # Three observations of three parts each.
+    assert [list(map(tuple, one.observations)) for one in demonstrations] == seen
+    assert Demonstrations.from_episodes(dataset.iterate_episodes()) == demonstrations
+    exported = demonstrations.to_minari("again-v0", "Blackjack-v1")
+    assert [list(zip(*one.observations, strict=True)) for one in exported.iterate_episodes()] == seen
+
+
+def test_what_goes_to_minari_lies_in_its_spaces(demos, tmp_path):
+    dataset = load_csv(tmp_path, csv_text(demos)).to_minari("cart-v0", cart())
+    assert all(map(dataset.observation_space.contains, dataset[0].observations))
+    env = Noise(IMAGE)
+    channels_first = Demonstrations.collect(lambda _: 0, VecTransposeImage(DummyVecEnv([lambda: env])), 1)
+    assert all(map(IMAGE.contains, channels_first.to_minari("image-v0", env)[0].observations))
+    stray = Demonstrations([vars(demos[0]) | {"observations": demos[0].observations + np.array([5, 0, 0, 0])}])
+    with pytest.raises(ValueError, match=r"episode 0: observations hold [45].* outside"):
+        stray.to_minari("stray-v0", cart())
+    wide = spaces.Box(-9, 9, (4,), np.float64)
+    assert stray.to_minari("stray-v0", cart(), observation_space=wide).observation_space == wide
+
+
+#: A terminated episode and a truncated one, in a world where state s forbids action s % 3.
+MASKED = {"observations": [0, 1, 3, 4], "next_observations": [1, 2, 4, 5], "actions": [1, 2, 2, 0], "rewards": [1] * 4}
+MASKED |= {"terminals": [0, 1, 0, 0], "timeouts": [0, 0, 0, 1]}
+
+
+def masks_of(states):
+    return (np.arange(3) != np.array(states)[:, None] % 3).tolist()
+
+
+@pytest.mark.parametrize("with_next", [False, True])
+@pytest.mark.parametrize("form", ["d4rl", "columns", "cell"])
+def test_masks_in_flat_formats(tmp_path, form, with_next):
+    masks = {"action_mask": masks_of(MASKED["observations"])}
+    masks |= {"next_action_mask": masks_of(MASKED["next_observations"])} if with_next else {}
+    if form == "d4rl":
+        columns = MASKED | {f"infos/{name}": np.array(values, np.int8) for name, values in masks.items()}
+        loaded = Demonstrations.load(write_hdf5(tmp_path / "log.h5", columns))
+    else:
+        parts = {f"{name}_{at}": [row[at] for row in values] for name, values in masks.items() for at in range(3)}
+        columns = MASKED | (parts if form == "columns" else masks)
+        rows = [columns, *zip(*columns.values(), strict=True)]
+        loaded = load_csv(tmp_path, "\n".join(";".join(map(str, row)) for row in rows))
+    # Without its final mask, a timeout's last step could bootstrap from an illegal action.
+    expected = (
+        [masks_of([0, 1, 2]), masks_of([3, 4, 5])] if with_next else [[*masks_of([0, 1]), [True] * 3], masks_of([3, 4])]
+    )
+    assert [one.action_masks.tolist() for one in loaded] == expected
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_masks_in_minaris_infos(data_format):
+    collector = minari.DataCollector(gym.make("Taxi-v4", max_episode_steps=4), record_infos=True)
+    masks = [collector.reset(seed=0)[1]["action_mask"]]
+    masks += [collector.step(int(masks[-1].argmax()))[4]["action_mask"] for _ in range(4)]
+    collector.create_dataset("taxi-v0")
+    demonstrations = Demonstrations.load("taxi-v0")
+    assert_array_equal(demonstrations[0].action_masks, masks)
+    dataset = demonstrations.to_minari("again-v0", "Taxi-v4", data_format=data_format)
+    assert_array_equal(dataset[0].infos["action_mask"], masks)
+    assert Demonstrations.load("again-v0") == demonstrations

@@ -92,3 +92,86 @@ def test_rewards_and_a_hole_that_is_no_short_cut():
         [(1, 4, 0, True)],
     ]
     assert value_iteration(make(layout=CLEAN).mdp, 1).values[0] == -4
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "#####\n#S  #\n# #G \n#####",
+        "#####\n#A  #\n# #B\n#####",
+        "\ufeff\r\n    #####  \r\n    #s  #\r\n    # #e\r\n    #####\r\n\r\n",
+        "4 5\n#####\n#S  #\n# #E \n#####\n",
+        "5x4\n#####\n#A..#\n#.#B.\n#####\n",
+        "4\n#####\n#S .#\n# #G.\n#####",
+        "# # # # #\n# A     #\n#   # B\n# # # # #",
+        "4, 5\n# # # # #\n# A . . #\n# . # B .\n# # # # #",
+    ],
+)
+def test_text_mazes(text, tmp_path):
+    (tmp_path / "maze.txt").write_bytes(text.encode())
+    for env in (make(layout=text), make(layout=text.splitlines()), make(map_file=tmp_path / "maze.txt")):
+        assert env.grid.cells.tolist() == [[1] * 5, [1, 0, 0, 0, 1], [1, 0, 1, 2, 0], [1] * 5]
+        assert env.grid.starts.tolist() == [6]
+
+
+@pytest.mark.parametrize(
+    ("layout", "cells"),
+    [
+        ("S . G", [[0, 0, 2]]),
+        ("S G", [[0, 2]]),
+        ("A . B", [[0, 0, 2]]),
+        ("A  B", [[0, 0, 0, 2]]),
+        ("1 3\nS G", [[0, 0, 2]]),
+        ("2 3\nA# \n B ", [[0, 1, 0], [0, 2, 0]]),
+        ("#A #\n# B#", [[1, 0, 0, 1], [1, 0, 2, 1]]),
+        ([list("S G")], [[0, 0, 2]]),
+    ],
+)
+def test_whether_a_space_is_floor(layout, cells):
+    assert make(layout=layout).grid.cells.tolist() == cells
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        ("3 3\nS.G", "first line says 3 by 3, but there are 1 rows of 3"),
+        ("S . .\n. G", "Row 1 has 2 cells"),
+        ("####\n\n#A B", "Row 1 has 0 cells"),
+        ("B..E", "'B' at row 0, column 0"),
+        ("SA.G", "'A' at row 0, column 1"),
+    ],
+)
+def test_a_doubtful_maze_is_refused(layout, message):
+    with pytest.raises(ValueError, match=message):
+        make(layout=layout)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"teleports": {(0, 1): ((0, 2), 1)}}, "target in teleports at row 0, column 2 is on a wall"),
+        ({"teleports": {(0, 1): ((1, 2), 1)}}, "target in teleports at row 1, column 2 is on a cliff"),
+        ({"teleports": {(0, 1): ((0, 3), 1)}}, "target in teleports .* outside the 3×3 map"),
+        ({"teleports": {(-1, 0): ((0, 0), 1)}}, "source in teleports .* outside"),
+        ({"teleports": {(2, 2): ((0, 0), 1)}}, "source in teleports .* is on a goal"),
+        ({"teleports": {(0, 1): (2, 0)}}, "target in teleports must be a pair"),
+        ({"teleports": {(0, 1): ((2, 0), float("nan"))}}, "reward in teleports"),
+        ({"teleports": [(0, 1), (2, 0)]}, "teleports must be"),
+        ({"wind": (0, 1, 0)}, "wind needs a grid without walls"),
+        ({"layout": "S.G", "wind": (0, 0.5, 0)}, "wind needs a whole number"),
+        ({"layout": "S.G", "wind": 1}, "wind needs a whole number"),
+        ({"stochastic_wind": True}, "stochastic_wind needs wind"),
+        ({"king_moves": "no"}, "king_moves must be True or False"),
+        ({"slip_back": -0.5}, "slip_back must be in"),
+        ({"hole_reward": ""}, "hole_reward must be a finite number"),
+    ],
+)
+def test_a_bad_rule_is_refused_by_name(options, message):
+    with pytest.raises(ValueError, match=message):
+        make(**{"layout": CLEAN} | options)
+
+
+def test_teleports_on_a_users_map():
+    assert make(layout="S.#G", teleports={(0, 1): [[0, 3], 7]}).P[1][0] == [(1, 3, 7, True)]
+    with pytest.raises(ValueError, match="cannot be reached"):
+        gym.make("Grid/Random-v0", size=(1, 3), teleports={(0, 1): ((0, 0), 0)})

@@ -64,3 +64,70 @@ def test_wrong_shapes_and_envs_without_a_model_are_refused():
     for env in (gym.make("Blackjack-v1"), gym.make("Taxi-v4", fickle_passenger=True)):
         with pytest.raises(ValueError, match="has no model"):
             FiniteMDP.from_env(env)
+
+
+#: Three states in a row. Action 0 stays, and action 1 moves right half of the time.
+CHAIN = np.array([[[1, 0, 0], [0.5, 0.5, 0]], [[0, 1, 0], [0, 0.5, 0.5]], [[0, 0, 1], [0, 0, 1]]])
+COSTS = -np.arange(1.0, 7).reshape(3, 2)
+
+
+def table(mdp):
+    return dict(FiniteMDPEnv(mdp).P)
+
+
+@pytest.mark.parametrize("terminal", [[0, 0, 1], [0.0, 0, 1], np.array([False, False, True]), 2, {2}, (-1,), [2, 2]])
+def test_terminal_is_flags_or_state_numbers(terminal):
+    mdp = FiniteMDP.from_arrays(CHAIN, COSTS, terminal)
+    assert mdp.outcomes(1, 1) == [(0.5, 1, -4, False), (0.5, 2, -4, True)]
+    assert mdp.initial_distribution.tolist() == [0.5, 0.5, 0]
+    assert mdp.action_masks is None
+
+
+@pytest.mark.parametrize(
+    ("terminal", "message"),
+    [
+        ([0, 1], "ambiguous"),
+        ([0, 0, 1], "must be 2 flags"),
+        ([True], "must be 2 flags"),
+        ([2], "below 2"),
+        ([0.5], "int"),
+    ],
+)
+def test_a_doubtful_terminal_is_refused(terminal, message):
+    with pytest.raises(ValueError, match=f"terminal.*{message}"):
+        FiniteMDP.from_arrays(TRANSITIONS, REWARDS, terminal)
+
+
+@pytest.mark.parametrize("mark", ["reward", "reward of each outcome", "zeros", "stored zeros"])
+def test_an_illegal_pair_is_masked(mark):
+    transitions, rewards = CHAIN.copy(), COSTS.copy()
+    transitions[2] = 0
+    if "reward" in mark:
+        transitions[0, 1], rewards[0, 1] = np.nan, -np.inf  # QuantEcon allows anything in such a row.
+        rewards = rewards if mark == "reward" else np.where(CHAIN > 0, rewards[..., None], -np.inf)
+    elif mark == "zeros":
+        transitions[0, 1] = 0
+    else:
+        transitions = sparse.csr_array(transitions.reshape(6, 3))
+        transitions.data[1:3] = 0
+    mdp = FiniteMDP.from_arrays(transitions, rewards, [2], action_masks=[[1, 1], [0, 1], [0, 0]])
+    assert mdp.action_masks.tolist() == [[True, False], [False, True], [True, True]]
+    assert [mdp.outcomes(0, 1), mdp.outcomes(1, 0)] == [[(1, 0, 0, False)], [(1, 1, -3, False)]]
+    assert FiniteMDP.from_arrays(transitions, rewards, [2]).action_masks.sum(1).tolist() == [1, 2, 2]
+    with pytest.raises(ValueError, match=r"State 2 has no legal action.*terminal"):
+        FiniteMDP.from_arrays(transitions, rewards)
+
+
+def test_pymdptoolboxs_layout_and_a_reward_for_each_outcome():
+    by_action, rewards = CHAIN.swapaxes(0, 1), np.arange(18).reshape(3, 2, 3)
+    whole = FiniteMDP.from_arrays(CHAIN, rewards)
+    assert whole.outcomes(1, 1) == [(0.5, 1, 10, False), (0.5, 2, 11, False)]
+    for convert in (np.array, lambda array: list(map(sparse.csr_matrix, array))):
+        transitions = convert(by_action)
+        assert table(FiniteMDP.from_arrays(transitions, convert(rewards.swapaxes(0, 1)), None, True)) == table(whole)
+        for given in (transitions, sparse.csr_array(by_action.reshape(6, 3))):
+            mdp = FiniteMDP.from_arrays(given, COSTS, action_first=True)
+            assert table(mdp) == table(FiniteMDP.from_arrays(CHAIN, COSTS))
+        for paid in (COSTS, rewards.swapaxes(0, 1)):
+            with pytest.raises(ValueError, match="pass action_first=True"):
+                FiniteMDP.from_arrays(transitions, paid)

@@ -40,13 +40,14 @@ def unwrap_columns(values: Any) -> Any:
     return apply(lambda part: part[:, 0] if part.shape[1:] == (1,) and part.dtype.kind in "iu" else part, values)
 
 
-def split_steps(columns: Mapping[str, Any]) -> Iterator[Fields]:
+def split_steps(columns: Mapping[str, Any], max_episode_steps: int | None = None) -> Iterator[Fields]:
     """Episodes from N rows of `observations` and `actions` and, where they exist, `rewards`, `terminations`,
-    `truncations`, `next_observations` and `starts`.
+    `truncations`, `next_observations`, `starts`, `action_masks` and `next_action_masks`.
 
     An episode ends at a flag, before a start, where `next_observations` does not lead to the next row, and with the
-    data. Without `next_observations`, a terminating step repeats its observation as the final one, which nothing
-    bootstraps from; any other last step is dropped, and its observation becomes the final one.
+    data; and after `max_episode_steps` if no timeout or start is marked. Where the final observation or mask is not
+    known, a terminating step repeats its observation and allows every action, since nothing bootstraps from them;
+    any other last step is dropped, and its observation and mask become the final ones.
     """
     columns = {name: values for name, values in columns.items() if values is not None}
     size = len(np.atleast_1d(columns["actions"]))
@@ -70,19 +71,27 @@ def split_steps(columns: Mapping[str, Any]) -> Iterator[Fields]:
         for after, before in zip(_parts(reached), _parts(observations), strict=True):
             ends[:-1] |= (after[:-1] != before[1:]).any(axis=tuple(range(1, after.ndim)))
 
+    masks, reached_masks = columns.get("action_masks"), columns.get("next_action_masks")
+    if reached_masks is not None and (masks is None or masks.shape != reached_masks.shape):
+        raise ValueError("next_action_masks need action_masks of the same shape")
+    if max_episode_steps and not (truncations.any() or starts.any()):
+        for start, stop in pairwise([0, *(ends.nonzero()[0] + 1).tolist()]):
+            ends[start + max_episode_steps - 1 : stop : max_episode_steps] = True
+
+    is_whole = reached is not None and (masks is None or reached_masks is not None)
     for start, stop in pairwise([0, *(ends.nonzero()[0] + 1).tolist()]):
-        seen = select(observations, slice(start, stop))
+        rows, last = slice(start, stop), slice(stop - 1, stop)
+        seen, legal = select(observations, rows), None if masks is None else masks[rows]
         terminated, truncated = terminations[stop - 1], truncations[stop - 1]
-        if reached is not None or terminated:
-            seen = join(
-                [seen, select(observations if reached is None else reached, slice(stop - 1, stop))], np.concatenate
-            )
+        if is_whole or terminated:
+            seen = join([seen, select(observations if reached is None else reached, last)], np.concatenate)
+            if legal is not None:
+                legal = np.r_[legal, np.ones_like(legal[:1]) if reached_masks is None else reached_masks[last]]
         else:
-            stop -= 1
-        if stop > start:
-            yield episode_fields(
-                seen, actions[start:stop], None if rewards is None else rewards[start:stop], terminated, truncated
-            )
+            rows = slice(start, stop - 1)
+        if rows.stop > start:
+            paid = None if rewards is None else rewards[rows]
+            yield episode_fields(seen, actions[rows], paid, terminated, truncated) | {"action_masks": legal}
 
 
 def episode_fields(

@@ -1,7 +1,7 @@
 """Choosing the reader for a path or a Minari id."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,11 @@ def locate(source: PathLike) -> Path:
     raise FileNotFoundError(f"There is no file or folder {source}")
 
 
-def read(path: Path) -> Iterable[Any]:
+def read(path: Path, max_episode_steps: int | None, columns: Mapping[str, Any] | None) -> Iterable[Any]:
+    if path.suffix.lower() in (".csv", ".tsv", ".txt") and not path.is_dir():
+        return table.read(path, max_episode_steps, columns or {})
+    if columns:
+        raise ValueError("columns= is for CSV files, and this is not named .csv, .tsv or .txt")
     if path.is_dir():
         for folder in (path / "data", path):
             if (folder / "metadata.json").is_file():
@@ -26,10 +30,8 @@ def read(path: Path) -> Iterable[Any]:
         if (path / "state.json").is_file():
             return imitation.read_folder(path)
         raise ValueError("the folder holds neither a Minari dataset nor one of imitation's")
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return table.read(path)
     if path.suffix.lower() in (".hdf5", ".h5"):
-        return d4rl.read(path)
+        return d4rl.read(path, max_episode_steps)
     arrays = npz.read_npz(path, unused=["infos"])
     for key, reader in ((npz.VERSION_KEY, npz), ("acts", imitation), ("episode_starts", baselines2)):
         if key in arrays:

@@ -13,6 +13,14 @@ def open_file(path: Path) -> Any:
     return import_extra("h5py", "hdf5").File(path, "r")
 
 
+def has(file: Any, path: str) -> bool:
+    """`path in file`, without following a link on the way there."""
+    group = path.rpartition("/")[0]
+    return (
+        not group or isinstance(file.get(group, getlink=True), import_extra("h5py", "hdf5").HardLink)
+    ) and path in file
+
+
 def arrays_at(group: Any, name: str) -> dict[str, Any]:
     """The unread arrays at or below `name`, by their path from it; that of `name` itself is empty."""
     h5py = import_extra("h5py", "hdf5")

@@ -5,9 +5,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+import numpy as np
+
 from sb3_ext.common.checks import observation_bytes
 from sb3_ext.common.extras import import_extra
-from sb3_ext.data.episode import Episode
+from sb3_ext.data.episode import MASK_KEY, Episode
+from sb3_ext.data.fitting import fit, fit_each
 from sb3_ext.data.formats import hdf5
 from sb3_ext.data.formats.common import check_size, require
 
@@ -31,15 +35,32 @@ def read_folder(folder: Path) -> Iterable[Any]:
     return read_dataset(import_extra("minari", "minari").MinariDataset(folder))
 
 
+def _bytes(space: gym.Space) -> int:
+    return sum(map(_bytes, space)) if isinstance(space, gym.spaces.Tuple) else observation_bytes(space)
+
+
 def read_dataset(dataset: Any) -> Iterable[Any]:
-    step = sum(observation_bytes(space) for space in (dataset.observation_space, dataset.action_space))
+    step = _bytes(dataset.observation_space) + _bytes(dataset.action_space)
     check_size(int(dataset.total_steps) * step)
     return dataset.iterate_episodes()
 
 
 def write(episodes: Sequence[Episode], dataset_id: str, env: Any, **metadata: Any) -> Any:
     minari, buffers = import_extra("minari", "minari"), import_extra("minari.data_collector", "minari")
-    names = "observations", "actions", "rewards", "terminations", "truncations"
-    buffer = [buffers.EpisodeBuffer(**{name: getattr(episode, name) for name in names}) for episode in episodes]
+    if isinstance(env, str | gym.envs.registration.EnvSpec):
+        env = gym.make(env)
+    observation_space, action_space = (
+        metadata.get(name) or getattr(env, name) for name in ("observation_space", "action_space")
+    )
+
+    def as_buffer(episode: Episode) -> Any:
+        return buffers.EpisodeBuffer(
+            observations=fit("observations", episode.observations, observation_space, strict=True),
+            actions=fit("actions", episode.actions, action_space, strict=True),
+            infos=None if episode.action_masks is None else {MASK_KEY: episode.action_masks.astype(np.int8)},
+            **{name: getattr(episode, name) for name in ("rewards", "terminations", "truncations")},
+        )
+
+    buffer = fit_each(episodes, as_buffer)
     # By default Minari stores images as JPEG, which loses detail.
     return minari.create_dataset_from_buffers(dataset_id, buffer, env, **{"jpeg_encoding": False} | metadata)

@@ -1,125 +1,41 @@
 """CSV with a header, one row a step. The layout is in docs/demonstrations.md."""
 
 import csv
-import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from difflib import get_close_matches
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice, repeat
-from operator import attrgetter, itemgetter
+from operator import attrgetter, itemgetter, methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
+from unicodedata import normalize
 
 import numpy as np
 
+from sb3_ext.data.formats import cells, headings
 from sb3_ext.data.formats.common import Fields, split_steps
+from sb3_ext.data.formats.headings import FLAGS
 
 MAX_BYTES = 2 * 2**30
 #: How far down the header may lie.
 MAX_TITLE_ROWS = 50
-#: How many rows are held as text at a time. Many more would set off the garbage collector, which doubles the time.
+#: How many rows are held as lists at a time. Many more would set off the garbage collector, which doubles the time.
 CHUNK_ROWS = 200
-FIELDS = {
-    "observations": "obs observation observations",
-    "next_observations": "next_obs next_observation next_observations",
-    "actions": "action actions",
-    "rewards": "reward rewards",
-    "terminations": "terminated termination terminations terminal terminals",
-    "truncations": "truncated truncation truncations timeout timeouts",
-    "episode": "episode episode_id",
-    "step": "step",
-}
-_FIELD_OF = {alias: field for field, aliases in FIELDS.items() for alias in aliases.split()}
-_VECTORS, _FLAGS = ("observations", "next_observations", "actions"), ("terminations", "truncations")
-_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_TRUE_OR_FALSE = (*FLAGS, "action_masks", "next_action_masks")
 
 
-def _parse_name(heading: str) -> tuple[str, int | None]:
-    name, number = re.fullmatch(r"(.*?)_?(\d{0,9})", re.sub(r"[\W_]+", "_", heading.lower()).strip("_")).groups()  # type: ignore[union-attr]
-    return name, int(number) if number else None
-
-
-def _columns(header: list[str]) -> dict[str, list[int]]:
-    """For each field, its columns in order."""
-    found: dict[str, dict[int | None, int]] = defaultdict(dict)
-    for column, heading in enumerate(header):
-        name, number = _parse_name(heading)
-        if name in ("done", "dones"):
-            raise ValueError(f"the column {heading!r} is ambiguous: call it terminated, or truncated for a time limit")
-        if name not in _FIELD_OF:
-            if guess := get_close_matches(name, _FIELD_OF, 1, 0.8) or [
-                a for a in ("obs", "action") if name.startswith(f"{a}_")
-            ]:
-                raise ValueError(
-                    f"the column {heading!r} is unknown. Did you mean {guess[0]}, or {guess[0]}_0 and so on?"
-                )
-        elif found[_FIELD_OF[name]].setdefault(number, column) != column:
-            raise ValueError(f"the column {heading!r} appears twice")
-    for field, columns in found.items():
-        numbers = sorted(-1 if number is None else number for number in columns)
-        if len(numbers) > 1 and (field not in _VECTORS or numbers[0] < 0 or numbers[-1] - numbers[0] >= len(numbers)):
-            raise ValueError(f"the columns of {field} must be one column, or for a vector be numbered without a gap")
-    if found.keys().isdisjoint((*_FLAGS, "episode")):
-        raise ValueError("nothing says where episodes end: add the columns terminated and truncated")
-    return {
-        field: [columns[number] for number in sorted(columns, key=lambda n: n or 0)] for field, columns in found.items()
-    }
-
-
-@lru_cache(64)
-def _flag(cell: str) -> float:
-    return float(_WORDS.get(cell.strip().lower(), cell))
-
-
-def _local_number(cell: str) -> float:
-    return float(cell.replace(",", ".").replace("−", "-"))
-
-
-class _Numbers:
-    """Reads cells, and keeps track of which decimal mark the file uses."""
-
-    def __init__(self, delimiter: str) -> None:
-        self.delimiter, self.example_with = delimiter, {".": "", ",": ""}
-        self.commas_are_decimal = delimiter == ";"
-
-    def read(self, cells: Sequence[str], heading: str, lines: np.ndarray, is_flag: bool) -> np.ndarray:
-        text = "\n".join(cells)
-        for mark in self.example_with:
-            if mark in text and not self.example_with[mark]:
-                row = next(row for row, cell in enumerate(cells) if mark in cell)
-                self.example_with[mark] = f"{cells[row].strip()!r} on line {lines[row]}"
-        if "," in text and not self.commas_are_decimal:
-            self.commas_are_decimal = any(
-                "," in cell and not re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", cell) for cell in cells
-            )
-        parse: Any = _flag if is_flag else _local_number if "," in text or "−" in text else float
-        try:
-            return np.fromiter(map(parse, cells), np.float64, len(cells))
-        except ValueError:
-            for line, cell in zip(lines, cells, strict=True):
-                try:
-                    parse(cell)
-                except ValueError:
-                    raise ValueError(
-                        f"line {line}: {heading} is {cell!r}, not {'true or false' if is_flag else 'a number'}"
-                    ) from None
-            raise
-
-    def check_marks(self) -> None:
-        point, comma = self.example_with.values()
-        if comma and (point or not self.commas_are_decimal):
-            also = f", given {point}" if point else ""
-            raise ValueError(f"{comma} is ambiguous{also}. Use one decimal mark, and no thousands separator.")
-
-
-def _find_header(file: Iterator[str]) -> tuple[int, str, list[str]]:
+def _find_header(file: TextIO, given: Mapping[str, Any]) -> tuple[int, str, list[str]]:
+    """The number, the delimiter and the cells of the line that names most fields."""
+    best: Any = (-1, 0), (0, ",", [])
     for number, line in enumerate(islice(file, MAX_TITLE_ROWS), 1):
         for delimiter in ",;\t|":
-            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if {"observations", "actions"} <= {_FIELD_OF.get(_parse_name(heading)[0]) for heading in header}:
-                return number, delimiter, header
-    raise ValueError(f"no header with obs and action columns is in its first {MAX_TITLE_ROWS} lines")
+            if delimiter in line or delimiter == ",":
+                header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                fields = headings.fields_in(header, given)
+                if (score := (len(fields), sum(map(bool, header)))) > best[0]:
+                    best = score, (number, delimiter, header)
+                if fields > {"observations", "actions"}:
+                    return number, delimiter, header
+    return best[1]
 
 
 def _chunks(reader: Any, offset: int, header: list[str], width: int) -> Iterator[tuple[list[Any], np.ndarray]]:
@@ -138,53 +54,147 @@ def _chunks(reader: Any, offset: int, header: list[str], width: int) -> Iterator
         yield list(zip(*rows, strict=False)), offset + np.array(lines)
 
 
-def _read_columns(path: Path) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """The fields, and the line that each row came from."""
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        offset, delimiter, header = _find_header(file)
-        columns, numbers = _columns(header), _Numbers(delimiter)
-        width = max(map(max, columns.values())) + 1
-        vectors = {name for name in columns.keys() & _VECTORS if _parse_name(header[columns[name][0]])[1] is not None}
-        chunks: dict[str, list[np.ndarray]] = defaultdict(list)
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-        for cells, lines in _chunks(reader, offset, header, width):
-            chunks["lines"].append(lines)
-            for field, places in columns.items():
-                if field == "episode":
-                    chunks[field].append(np.strings.strip(np.array(cells[places[0]])))
-                else:
-                    values = [numbers.read(cells[at], header[at], lines, field in _FLAGS) for at in places]
-                    chunks[field].append(np.column_stack(values) if field in vectors else values[0])
-    if not chunks:
-        raise ValueError("it has a header but no steps")
-    numbers.check_marks()
-    fields = {field: np.concatenate(parts) for field, parts in chunks.items()}
-    return fields, fields.pop("lines")
+def _joined(column: Any) -> str:
+    text = "\n".join(column)
+    return text if text.count("\n") < len(column) else "\n".join(cell.replace("\n", " ") for cell in column)
 
 
-def read(path: Path) -> Iterator[Fields]:
+class _Table:
+    def __init__(self, file: TextIO, given: Mapping[str, Any]) -> None:
+        self.file = file
+        self.offset, self.delimiter, self.header = _find_header(file, given)
+        try:
+            self.columns = headings.find(self.header, given)
+        except ValueError as error:
+            raise ValueError(f"{str(error).rstrip('.')}. {self.advice()}".replace("?.", "?")) from None
+        self.field_at = {int(at): field for field, places in self.columns.items() for at in np.ravel(places)}
+
+    def advice(self) -> str:
+        found = ", ".join(map(repr, self.header[:50])) + ", …" * (len(self.header) > 50)
+        return f"The columns are {found or 'missing'}. To say which is which, pass columns=dict(obs=[…], action=…, …)."
+
+    def _lines(self) -> Iterator[str]:
+        self.file.seek(0)
+        return islice(self.file, self.offset, None)
+
+    def _rows(self) -> Any:
+        return csv.reader(self._lines(), delimiter=self.delimiter, skipinitialspace=True)
+
+    def read_tidy(self) -> tuple[dict[int, Any], np.ndarray]:
+        """By NumPy's reader, which is quick, but takes only whole rows with plain numbers and does not count lines."""
+        first: list[str] = next(self._rows(), [])
+        if len(first) != len(self.header) or not "".join(first).strip():
+            raise ValueError("untidy")
+        kinds, converters = ["U1"] * len(first), {}
+        for at, field in self.field_at.items():
+            if field == "episode":
+                kinds[at] = "i8" if first[at].isdecimal() else "O"
+            else:
+                kinds[at] = "O" if not first[at].strip() or cells.is_vector(first[at]) else "f8"
+                if field in _TRUE_OR_FALSE and first[at].isalpha():
+                    converters[at] = cells.flag
+        filled: Iterator[str] = filter(methodcaller("lstrip", f"{self.delimiter} \n"), self._lines())
+        if self.delimiter == ";" and not any(cells.shows_point(first[at]) for at in self.field_at if kinds[at] == "f8"):
+            if any(cells.is_vector(first[at]) for at in self.field_at):
+                raise ValueError("untidy")
+            # Then a comma is the decimal mark, and a point is left to the slower reading.
+            filled = (line.replace(".", "?").replace(",", ".") for line in filled)
+        options: Any = {"comments": None, "quotechar": '"', "converters": converters}
+        rows = np.loadtxt(filled, ",".join(kinds), delimiter=self.delimiter, ndmin=1, **options)
+        read = {at: _joined(rows[f"f{at}"]) if kinds[at] == "O" else rows[f"f{at}"] for at in self.field_at}
+        if any(isinstance(one, str) and one.strip() and not first[at].strip() for at, one in read.items()):
+            raise ValueError("untidy")
+        return read, np.arange(len(rows))
+
+    def read_any(self) -> tuple[dict[int, Any], np.ndarray]:
+        """The text of each column, and the line that each row came from."""
+        texts: dict[int, list[str]] = {at: [] for at in self.field_at}
+        lines = []
+        for columns, numbers in _chunks(self._rows(), self.offset, self.header, max(texts) + 1):
+            lines.append(numbers)
+            for at, parts in texts.items():
+                parts.append(_joined(columns[at]))
+        if not lines:
+            raise ValueError("it has a header but no steps")
+        return {at: "\n".join(texts.pop(at)) for at in self.field_at}, np.concatenate(lines)
+
+    def fields(self, read: dict[int, Any], lines: np.ndarray) -> dict[str, np.ndarray]:
+        """An array for each field, without the optional ones that were left empty."""
+        empty = {at for at, one in read.items() if isinstance(one, str) and not one.strip()}
+        columns = {
+            field: places
+            for field, places in self.columns.items()
+            if field in ("observations", "actions") or not empty.issuperset(np.ravel(places))
+        }
+        numbers = []
+        for at, text in read.items():
+            if not isinstance(text, str) or (field := self.field_at[at]) not in columns:
+                continue
+            if field == "episode":
+                read[at] = np.array(list(map(str.strip, normalize("NFKC", text).split("\n"))), object)
+            elif cells.is_vector(text.partition("\n")[0]):
+                read[at] = cells.vectors(text, self.header[at], lines)
+            elif field in _TRUE_OR_FALSE:
+                read[at] = cells.flags(text, self.header[at], lines)
+            else:
+                numbers.append(at)
+        thousands = cells.thousands_mark([read[at] for at in numbers], lines, self.delimiter)
+        for at in numbers:
+            read[at] = cells.numbers(read[at], self.header[at], lines, thousands)
+        return {
+            field: read[places]
+            if isinstance(places, int)
+            else np.column_stack([read[at].reshape(len(lines), -1) for at in places])
+            for field, places in columns.items()
+        }
+
+    def steps(self, read: dict[int, Any], lines: np.ndarray, max_episode_steps: int | None) -> dict[str, np.ndarray]:
+        """The columns for `split_steps`."""
+        fields, size = self.fields(read, lines), len(lines)
+        if fields.keys().isdisjoint((*FLAGS, "episode")) and not max_episode_steps:
+            raise ValueError(
+                f"nothing says where episodes end: add terminated and truncated, or episode. {self.advice()}"
+            )
+        ended = np.zeros(size, bool)
+        for flag in fields.keys() & FLAGS:
+            values = fields[flag].reshape(size, -1)
+            if (wrong := ((values != 0) & (values != 1)).any(1)).any():
+                raise ValueError(f"line {lines[wrong.argmax()]}: {flag} must be true or false")
+            fields[flag] = np.count_nonzero(values, axis=1) > 0
+            ended |= fields[flag]
+        starts = np.zeros(size, bool)
+        if (labels := fields.pop("episode", None)) is not None:
+            labels = labels.reshape(size, -1)
+            seen: set[tuple[str, ...]] = {("",)}
+            starts[0], starts[1:] = True, (labels[1:] != labels[:-1]).any(1)
+            for row in starts.nonzero()[0]:
+                if (label := tuple(map(str, labels[row]))) in seen:
+                    name = ", ".join(label)
+                    raise ValueError(
+                        f"line {lines[row]}: episode is empty, or the rows of episode {name!r} are not together"
+                    )
+                seen.add(label)
+        if (steps := fields.pop("step", None)) is not None:
+            steps = steps.reshape(size)
+            if max_episode_steps:
+                ended |= steps - steps.min() + 1 == max_episode_steps
+            if (jumps := (np.diff(steps) != 1) & ~ended[:-1] & ~starts[1:]).any():
+                raise ValueError(f"line {lines[jumps.argmax() + 1]}: step does not follow on from the row before")
+        if np.array_equal(fields["actions"], fields["actions"].clip(-(2**31), 2**31).round()):
+            fields["actions"] = fields["actions"].astype(np.int64)
+        return fields | {"starts": starts}
+
+
+def read(path: Path, max_episode_steps: int | None, columns: Mapping[str, Any]) -> Iterator[Fields]:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"a CSV file may have at most {MAX_BYTES // 2**30} GiB")
     try:
-        fields, lines = _read_columns(path)
+        with path.open(encoding="utf-8-sig") as file:
+            table = _Table(file, headings.by_field(columns))
+            with suppress(ValueError):  # The slower reading copes with it, or names the line.
+                return split_steps(table.steps(*table.read_tidy(), max_episode_steps), max_episode_steps)
+            return split_steps(table.steps(*table.read_any(), max_episode_steps), max_episode_steps)
     except UnicodeDecodeError as error:
         raise ValueError(f"it is not UTF-8 text. Save it as 'CSV UTF-8'. ({error})") from None
     except csv.Error as error:
         raise ValueError(f"it is not valid CSV ({error})") from None
-
-    starts = np.zeros(len(lines), bool)
-    if (labels := fields.pop("episode", None)) is not None:
-        starts[0], starts[1:], seen = True, labels[1:] != labels[:-1], {""}
-        for row in starts.nonzero()[0]:
-            if labels[row] in seen:
-                raise ValueError(
-                    f"line {lines[row]}: episode is empty, or the rows of episode '{labels[row]}' are not together"
-                )
-            seen.add(labels[row])
-    if (steps := fields.pop("step", None)) is not None:
-        ended = starts[1:] | np.any([fields[flag][:-1] for flag in _FLAGS if flag in fields] or [starts[1:]], axis=0)
-        if (jumps := (np.diff(steps) != 1) & ~ended).any():
-            raise ValueError(f"line {lines[jumps.argmax() + 1]}: step does not follow on from the row before")
-    if np.array_equal(fields["actions"], fields["actions"].clip(-(2**31), 2**31).round()):
-        fields["actions"] = fields["actions"].astype(np.int64)
-    return split_steps(fields | {"starts": starts})
