@@ -106,9 +106,14 @@ def _spaces_as_floor(lines: list[str]) -> list[str] | None:
     return [row.ljust(width - margin).replace(" ", ".") for row in rows]  # Editors strip spaces from the ends.
 
 
+def _letters_in(rows: list[str]) -> set[str]:
+    text = "".join(rows).upper()
+    return {letter for letter in ".FSAGBE" if letter in text}
+
+
 def _maze_rows(lines: list[str], rows: list[str], size: list[int]) -> list[str]:
     """`rows`, in which spaces only separate, or the rows in which they are floor. A stated `size` decides."""
-    is_even, letters = len(set(map(len, rows))) == 1, set("".join(rows).upper())
+    is_even, letters = len(set(map(len, rows))) == 1, _letters_in(rows)
     if not rows or (is_even and not size and (letters.isdisjoint("ABE") or not letters.isdisjoint(".F"))):
         return rows
     maze = _spaces_as_floor(lines) or rows
@@ -122,7 +127,7 @@ def _maze_rows(lines: list[str], rows: list[str], size: list[int]) -> list[str]:
 
 def _with_our_letters(rows: list[str]) -> list[str]:
     """A for the start, and B or E for the goal, where the map has no other letter for them."""
-    letters = set("".join(rows).upper())
+    letters = _letters_in(rows)
     table: dict[int, int] = {}
     for ours, theirs in (("S", "A"), ("G", "BE")):
         if len(used := letters & {ours, *theirs}) == 1 and (letter := used.pop()) != ours:

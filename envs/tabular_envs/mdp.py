@@ -36,7 +36,9 @@ def _terminal_flags(terminal: Any, n_states: int) -> np.ndarray:
         raise ValueError(f"terminal={given.tolist()} is ambiguous: it could be flags or state numbers. Pass booleans.")
     if not (could_be_flags or could_be_states):
         raise ValueError(f"terminal must be {n_states} flags, or state numbers below {n_states}, not {given}")
-    return given.astype(bool) if could_be_flags else np.isin(np.arange(n_states), given % n_states)
+    flags = np.zeros(n_states, bool)
+    flags[given.astype(bool) if could_be_flags else given] = True
+    return flags
 
 
 def _is_sparse(array: Any) -> bool:
@@ -173,23 +175,26 @@ class FiniteMDP:
         if given != expected:
             raise ValueError(f"With rewards of the shape {paid}, transitions must be {expected}, not {given}. {hint}")
 
-        matrix = _by_pair(transitions, n_states, action_first).tocoo()
-        rows, reached, chances = (column[matrix.data != 0] for column in (matrix.row, matrix.col, matrix.data))
+        matrix = _by_pair(transitions, n_states, action_first).copy()
+        matrix.eliminate_zeros()
+        counts, reached, chances = np.diff(matrix.indptr), matrix.indices, matrix.data
+        rows = np.repeat(np.arange(len(counts), dtype=reached.dtype), counts)
         if len(paid) == 3 and len(rows):
             rewards = _by_pair(rewards, n_states, action_first)[rows, reached]
         else:
-            rewards = np.ravel(rewards.toarray() if sparse.issparse(rewards) else np.asarray(rewards, np.float64))[rows]
+            rewards = np.ravel(rewards.toarray() if sparse.issparse(rewards) else np.asarray(rewards, np.float64))
+            rewards = np.repeat(rewards, counts)
         ends = _terminal_flags(terminal, n_states)
-        legal = np.zeros(n_states * n_actions, bool)
-        legal[rows], legal[rows[rewards == -np.inf]] = True, False
+        legal = counts > 0
+        legal[rows[rewards == -np.inf]] = False
         # Whatever was given for a terminal state or an illegal pair, it becomes a loop that pays nothing.
         is_loop = ~legal | np.repeat(ends, n_actions)
         if len(loops := is_loop.nonzero()[0]):
             kept = ~is_loop[rows]
             places = np.searchsorted(rows[kept], loops)
-            rows, reached, chances, rewards = (
+            reached, chances, rewards = (
                 np.insert(column[kept], places, of_loops)
-                for column, of_loops in [(rows, loops), (reached, loops // n_actions), (chances, 1), (rewards, 0)]
+                for column, of_loops in [(reached, loops // n_actions), (chances, 1), (rewards, 0)]
             )
         if ends.any() and not ends.all():
             tables.setdefault("initial_distribution", ~ends / (~ends).sum())
@@ -199,13 +204,13 @@ class FiniteMDP:
         if np.shape(chosen) == masks.shape:
             masks &= np.asarray(chosen, bool)
             masks[ends & ~masks.any(1)] = True
-        if not (playable := masks.any(1)).all():
+        if not masks.all() and not (playable := masks.any(1)).all():
             raise ValueError(
                 f"State {playable.argmin()} has no legal action. If it ends the episode, make it terminal."
             )
         if np.shape(chosen) == masks.shape or (chosen is None and not masks.all()):
             tables["action_masks"] = masks
-        offsets = np.r_[0, np.bincount(rows).cumsum()]
+        offsets = np.r_[0, np.where(is_loop, 1, counts).cumsum()]
         return cls(n_states, n_actions, offsets, chances, reached, rewards, ends[reached], **tables)
 
     @classmethod

@@ -164,6 +164,8 @@ def read_episode(source: Any) -> Episode:
     rewards, masks, infos = given["rewards"], given["action_masks"], _field(source, "infos")
     if masks is None and isinstance(infos, Mapping):
         masks = infos.get(MASK_KEY)
+        if isinstance(masks, Mapping):  # Minari's form of Gymnasium's tuple, with a mask for each choice.
+            masks = np.hstack([masks[key] for key in sorted(masks, key=lambda key: (len(key), key))])
     return Episode(
         observations,
         actions,

@@ -498,3 +498,13 @@ def test_masks_in_minaris_infos(data_format):
     dataset = demonstrations.to_minari("again-v0", "Taxi-v4", data_format=data_format)
     assert_array_equal(dataset[0].infos["action_mask"], masks)
     assert Demonstrations.load("again-v0") == demonstrations
+
+
+def test_minaris_infos_with_a_mask_for_each_choice():
+    env = Noise(action_space=spaces.MultiDiscrete([2, 3]))
+    (one,) = Demonstrations.collect(lambda _: [0, 1], env, 1)
+    infos = {"action_mask": (np.tile([1, 0], (6, 1)), np.tile([0, 1, 1], (6, 1)))}
+    minari.create_dataset_from_buffers(
+        "parts-v0", [minari.data_collector.EpisodeBuffer(**one.arrays(), infos=infos)], env
+    )
+    assert_array_equal(Demonstrations.load("parts-v0")[0].action_masks, [[1, 0, 0, 1, 1]] * 6)
