@@ -1,12 +1,15 @@
 """The algorithms that Stable-Baselines3 lacks. Importing this package also registers the `Grid/...` envs."""
 
+from sb3_ext.common.arguments import with_arguments
+from sb3_ext.common.evaluation import evaluate_policy
 from sb3_ext.common.grid_vec_env import GridVecEnv
-from sb3_ext.common.migration import alias_moved_modules
+from sb3_ext.common.saving import alias_moved_modules
 from sb3_ext.data.demonstrations import Demonstrations
 from sb3_ext.networks.modules import SmallCNN
+from sb3_ext.networks.units import with_units
 from sb3_ext.offline.bc import BC
 from sb3_ext.pictures.pictures import LearningAnimation, plot_policy, record_gif
-from sb3_ext.policy_gradient.a3c import A3C
+from sb3_ext.policy_gradient.a3c.agent import A3C
 from sb3_ext.policy_gradient.acer import ACER
 from sb3_ext.policy_gradient.actor_critic import ActorCritic
 from sb3_ext.policy_gradient.lagrangian import LagrangianPG
@@ -58,6 +61,9 @@ __all__ = [
     "TabularPolicy",
     "ValueIteration",
     "compare",
+    "evaluate_policy",
     "plot_policy",
     "record_gif",
+    "with_arguments",
+    "with_units",
 ]

@@ -8,7 +8,7 @@ import pytest
 import sb3_ext
 
 #: Each package may import those before it.
-ORDER = "ops networks common replay data policy_gradient tabular value_based offline pictures studies zoo".split()
+ORDER = "ops networks common data replay policy_gradient tabular value_based offline pictures studies zoo".split()
 
 
 @pytest.mark.parametrize("package", ORDER)

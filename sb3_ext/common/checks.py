@@ -11,7 +11,7 @@ import psutil
 from gymnasium import spaces
 
 #: Of saved models and replay buffers. Raise it, and migrate on loading, when a stored attribute changes its meaning.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -29,7 +29,7 @@ def check_count(name: str, value: Any, low: int = 1) -> None:
         raise ValueError(f"{name} must be an integer of at least {low}, not {value!r}")
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
@@ -69,17 +69,39 @@ def check_format(what: str, version: int) -> None:
         raise ValueError(f"{what} has format {version}, and this sb3-ext reads up to {FORMAT_VERSION}. Upgrade it.")
 
 
-def check_finite(name: str, values: Any, timestep: int) -> None:
-    """Of an array, a scalar or a dict of them, as an env returned it."""
-    if isinstance(values, dict):
-        for key, part in values.items():
-            check_finite(f"{name} {key!r}", part, timestep)
-        return
+def is_finite(values: Any) -> bool:
+    """Of an array, a scalar, or a dict or tuple of them."""
+    if isinstance(values, dict | tuple):
+        return all(map(is_finite, values.values() if isinstance(values, dict) else values))
     values = np.asarray(values)
-    if values.dtype.kind != "f" or (values.size <= 32 and math.isfinite(sum(values.ravel().tolist()))):
-        return  # For a few numbers, Python is quicker than NumPy.
-    if not np.isfinite(values).all():
+    # For a few numbers, Python is quicker than NumPy.
+    quick = values.dtype.kind != "f" or (values.size <= 32 and math.isfinite(sum(values.ravel().tolist())))
+    return quick or bool(np.isfinite(values).all())
+
+
+def check_finite(name: str, values: Any, timestep: int) -> None:
+    if not is_finite(values):
         raise ValueError(f"The env returned a NaN or infinite {name} at timestep {timestep}: {values}")
+
+
+def check_observations(space: spaces.Space, values: Any, timestep: int) -> None:
+    """Of one observation or a batch, as an env returned it. A Box's bounds are often nominal, and are not held to."""
+    if isinstance(space, spaces.Box):
+        return check_finite("observation", values, timestep)
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
+            check_observations(part, values[key], timestep)
+        return None
+    if isinstance(space, spaces.Discrete):
+        indices = np.asarray(values).ravel().tolist()
+        inside = min(indices) >= 0 and max(indices) < int(space.n)
+    else:
+        inside = not isinstance(space, spaces.MultiDiscrete) or bool(
+            ((space.nvec > values) & (np.array(values) >= 0)).all()
+        )
+    if not inside:
+        raise ValueError(f"The env returned the observation {values} at timestep {timestep}, which is outside {space}")
+    return None
 
 
 def check_zero_based(name: str, space: spaces.Space) -> None:

@@ -1,4 +1,4 @@
-"""Batches of observations, which are arrays or dicts of arrays."""
+"""Batches of observations, which are arrays or dicts of arrays, and single actions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,17 +6,10 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.policies import BaseModel
 
-from sb3_ext.networks.network import Observations
+from sb3_ext.common.checks import is_finite
+from sb3_ext.networks.network import Observations, apply, select
 
-
-def apply(function: Callable[[Any], np.ndarray], observations: Any) -> Observations:
-    if isinstance(observations, dict):
-        return {key: function(part) for key, part in observations.items()}
-    return function(observations)
-
-
-def select(observations: Observations, index: Any) -> Observations:
-    return apply(lambda part: part[index], observations)
+__all__ = ["Action", "apply", "as_batch", "join", "select"]
 
 
 def join(observations: Sequence[Any], function: Callable[[Any], np.ndarray] = np.array) -> Observations:
@@ -26,17 +19,33 @@ def join(observations: Sequence[Any], function: Callable[[Any], np.ndarray] = np
     return function(observations)
 
 
+class Action(np.ndarray):
+    """One Discrete action: an array, as SB3's users expect, that also serves as a key, as toy_text's envs need."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self.item())
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+
 def as_batch(policy: BaseModel, observation: Any) -> tuple[Observations, bool]:
     """What a user passed to `predict` as a batch, and whether it was one already."""
-    shape = policy.observation_space.shape
+    shape, array = policy.observation_space.shape, None
     if isinstance(observation, np.ndarray | np.integer | int):
         array = np.asarray(observation)
-        if array.shape == shape:
-            return array[None], False
-        if array.shape[1:] == shape:
-            return array, True
     elif isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
         raise ValueError("Got the (observation, info) pair of Gymnasium's reset(). Pass the observation alone.")
-    # SB3 transposes images, takes lists and dicts, and explains a wrong shape.
-    tensors, is_batch = policy.obs_to_tensor(observation)
-    return apply(lambda part: part.cpu().numpy(), tensors), is_batch
+    if array is not None and array.shape == shape:
+        batch, is_batch = array[None], False
+    elif array is not None and array.shape[1:] == shape:
+        batch, is_batch = array, True
+    else:  # SB3 transposes images, takes lists and dicts, and explains a wrong shape.
+        tensors, is_batch = policy.obs_to_tensor(observation)
+        batch = apply(lambda part: part.cpu().numpy(), tensors)
+    if not is_finite(batch):
+        raise ValueError(f"The observation holds NaN or infinite values: {observation}")
+    return batch, is_batch

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
-from sb3_ext.common.masks import MaskTracker
+from sb3_ext.common.legacy_masks import MaskTracker
 from sb3_ext.common.observations import select
 
 

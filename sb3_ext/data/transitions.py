@@ -13,8 +13,6 @@ from sb3_ext.data.episode import MASK_KEY, Episode
 from sb3_ext.data.fitting import fit, fit_each
 from sb3_ext.networks.network import Observations
 from sb3_ext.ops.returns import discounted_sums
-from sb3_ext.replay.buffer import WindowBuffer
-from sb3_ext.replay.storage import STEP
 
 
 def _observation_rows(ends: np.ndarray) -> np.ndarray:
@@ -98,21 +96,6 @@ class Transitions:
 
     def _joined(self, field: str) -> np.ndarray:
         return np.concatenate([getattr(episode, field) for episode in self.episodes])
-
-    def protect_in(self, buffer: WindowBuffer) -> None:
-        """Add the steps to `buffer` for good."""
-        if self.episodes[0].rewards is None:
-            raise ValueError("These demonstrations have no rewards, and Q-learning needs them for its targets")
-        steps = np.zeros(len(self.actions), STEP)
-        steps["action"], steps["reward"], steps["probability"] = self.actions, self._joined("rewards"), 1
-        steps["terminated"] = self._joined("terminations")
-        steps["truncated"][self.ends] = ~steps["terminated"][self.ends]
-        masks = None
-        if self.episodes[0].action_masks is not None:
-            rows = _observation_rows(self.ends)
-            masks = self._joined("action_masks")[rows[:, None] + [0, 1]]
-            masks[steps["terminated"], 1] = True
-        buffer.add_permanent(steps, self.observations, self.ends, self.finals, masks)
 
     def prime(self, normalizer: VecNormalize) -> None:
         """Let a `VecNormalize` in training see the data, so that what is learned from them holds in the env."""

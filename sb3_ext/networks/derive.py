@@ -1,7 +1,7 @@
 """Derives the fast path from a module, if and only if every part of the module is positively recognised."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,9 @@ from sb3_ext.networks.live import hook_tables
 from sb3_ext.networks.numpy_network import Encoder, NumpyNetwork
 from sb3_ext.networks.optimizer import is_fused
 from sb3_ext.networks.parameters import ParameterVector
+from sb3_ext.networks.stock import overridden
+from sb3_ext.networks.units import WHOLE, Units, hook_owner
+from sb3_ext.ops.moments import standardize
 
 #: Larger images are convolved faster by torch, which spreads each step over the cores.
 MAX_IMAGE_SIZE = 10_000
@@ -27,6 +30,10 @@ TORCH_GRAIN_SIZE = 2**15
 
 def _flatten(observations: np.ndarray) -> np.ndarray:
     return observations.reshape(len(observations), -1).astype(np.float32, copy=False)
+
+
+def _standardize(transform: np.ndarray, observations: np.ndarray) -> np.ndarray:
+    return standardize(_flatten(observations), transform)
 
 
 def _scale_image(observations: np.ndarray) -> np.ndarray:
@@ -47,7 +54,9 @@ def _concatenate(encoders: dict[str, Encoder], observations: dict[str, np.ndarra
     return np.concatenate([encode(observations[key]) for key, encode in encoders.items()], axis=1)
 
 
-def _space_encoder(space: spaces.Space, normalize_images: bool) -> Encoder:
+def _space_encoder(space: spaces.Space, normalize_images: bool, transform: np.ndarray | None) -> Encoder:
+    if transform is not None:
+        return partial(_standardize, transform)
     if isinstance(space, spaces.Discrete):
         return partial(_one_hot, np.array([space.n]))
     if isinstance(space, spaces.MultiDiscrete):
@@ -55,8 +64,8 @@ def _space_encoder(space: spaces.Space, normalize_images: bool) -> Encoder:
     return _scale_image if normalize_images and is_image_space(space) else _flatten
 
 
-def _planes(shape: Any, channels_first: bool, scale: float, observations: np.ndarray) -> np.ndarray:
-    planes = observations.reshape(-1, *shape)
+def _planes(shape: Any, channels_first: bool, scale: float, transform: Any, observations: np.ndarray) -> np.ndarray:
+    planes = (observations if transform is None else _standardize(transform, observations)).reshape(-1, *shape)
     if channels_first:
         return numpy_convolution.channels_last(np.ascontiguousarray(planes), np.float32(scale))
     return np.ascontiguousarray(planes, np.float32)
@@ -64,20 +73,30 @@ def _planes(shape: Any, channels_first: bool, scale: float, observations: np.nda
 
 def _features(owner: BaseModel, extractor: nn.Module) -> tuple[Encoder, list[nn.Module]] | None:
     """An extractor as a fixed encoding of the observation, and the modules that follow it."""
-    space = owner.observation_space
+    space, transforms = owner.observation_space, {}
+    for hook in extractor._forward_pre_hooks.values():
+        transforms = {key: part.transform.numpy() for key, part in hook.__self__.standardizers.items()}  # type: ignore[attr-defined]
+    whole = transforms.get(WHOLE)
     if type(extractor) is FlattenExtractor and type(extractor.flatten) is nn.Flatten:
-        return _space_encoder(space, owner.normalize_images), []
+        return _space_encoder(space, owner.normalize_images, whole), []
     if type(extractor) is CombinedExtractor and all(type(part) is nn.Flatten for part in extractor.extractors.values()):
         assert isinstance(space, spaces.Dict)
-        encoders = {key: _space_encoder(space[key], owner.normalize_images) for key in extractor.extractors}
+        encoders = {
+            key: _space_encoder(space[key], owner.normalize_images, transforms.get(key)) for key in extractor.extractors
+        }
         return partial(_concatenate, encoders), []
     if math.prod(space.shape or ()) > MAX_IMAGE_SIZE:
         return None
     scale = 255 if owner.normalize_images and is_image_space(space) else 1
     if type(extractor) is NatureCNN:
-        return partial(_planes, extractor._observation_space.shape, True, scale), [extractor.cnn, extractor.linear]
+        return partial(_planes, extractor._observation_space.shape, True, scale, whole), [
+            extractor.cnn,
+            extractor.linear,
+        ]
     if type(extractor) is modules.SmallCNN:
-        return partial(_planes, extractor._observation_space.shape, extractor.channels_first, scale), [extractor.cnn]
+        return partial(_planes, extractor._observation_space.shape, extractor.channels_first, scale, whole), [
+            extractor.cnn
+        ]
     return None
 
 
@@ -91,7 +110,7 @@ def _is_plain(weight: th.Tensor | None) -> bool:
         and weight.requires_grad
         and weight.is_cpu
         and weight.is_contiguous()
-        and not weight._backward_hooks
+        and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
     )
 
 
@@ -128,6 +147,11 @@ def _weight_ids(stack: Sequence[nn.Module]) -> list[int]:
     return [id(weight) for root in stack for leaf in _leaves(root) for weight in leaf.parameters()]
 
 
+def _has_foreign_hooks(modules: Iterable[nn.Module]) -> bool:
+    hooks = (hook for table in hook_tables(modules) for hook in table.values())
+    return not all(hook_owner(hook, Units.standardize) or hook_owner(hook, Units.unscale) for hook in hooks)
+
+
 def wakes_torch_threads(policy: BasePolicy) -> bool:
     """Whether updates will give torch enough work to share out. All networks of such a policy should use autograd.
 
@@ -136,7 +160,7 @@ def wakes_torch_threads(policy: BasePolicy) -> bool:
     weights = list(policy.parameters())
     wide = [weight for weight in weights if weight.numel() >= TORCH_GRAIN_SIZE]
     frozen = any(weight.ndim > 1 and not weight.requires_grad for weight in weights)
-    return bool(wide) and (frozen or any(hook_tables(policy.modules())) or not is_fused(policy.optimizer))
+    return bool(wide) and (frozen or _has_foreign_hooks(policy.modules()) or not is_fused(policy.optimizer))
 
 
 def derive(
@@ -149,9 +173,12 @@ def derive(
     """The NumPy form of `stack` applied to the features that `extractor` takes from an observation, or None.
 
     The caller vouches that this is what `owner` computes. An extractor outside `parameters` is not differentiated.
+    Values stay in scaled units.
     """
-    parts = [owner, *(part for root in (extractor, *stack) for part in root.modules())]
-    if any(hook_tables(parts)) or any("forward" in vars(part) for part in parts):
+    parts = [part for root in (extractor, *stack) for part in root.modules()]
+    if _has_foreign_hooks([owner, *parts]) or any(overridden(part, ["forward", "_conv_forward"]) for part in parts):
+        return None
+    if not all(weight.is_cpu and weight.dtype == th.float32 for weight in parameters.tensors):
         return None
     if (features := _features(owner, extractor)) is None:
         return None

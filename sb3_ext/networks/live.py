@@ -9,43 +9,60 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 Derived = TypeVar("Derived")
+_METHODS = (
+    "forward",
+    "_predict",
+    "predict",
+    "evaluate_actions",
+    "get_distribution",
+    "predict_values",
+    "extract_features",
+)
 
 
 def hook_tables(modules: Iterable[nn.Module]) -> list[dict]:
-    tables: list[dict] = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
-    for module in modules:
-        tables += [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
-    return tables
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    tables = [getattr(torch_module, f"_global{kind}") for kind in kinds]
+    return tables + [getattr(module, kind) for module in modules for kind in kinds]
 
 
 class Snapshot:
-    """Tells in a few microseconds whether layers or hooks were swapped, or weights moved, frozen or hooked.
+    """Tells in a few microseconds whether layers, methods or hooks were swapped, or weights moved, frozen or hooked.
 
     A change of the weights' values needs no notice, since networks share their memory.
     """
 
     def __init__(self, policy: nn.Module, parts: Iterable[nn.Module]) -> None:
         self._policy = policy
-        modules = [policy, *(module for part in parts for module in part.modules())]
-        self._hooks = hook_tables(modules)
-        self._had_hooks = any(self._hooks)
+        self._modules = modules = list({policy, *(module for part in parts for module in part.modules())})
+        self._tables = hook_tables(modules) + [table for one in modules for table in (vars(one), one._parameters)]
+        self._sizes = list(map(len, self._tables))
         self._children = [module._modules for module in {*modules, *policy.children()} if module._modules]
         self._children_then = [dict(children) for children in self._children]
         slots = [(m._parameters, name) for m in modules for name, weight in m._parameters.items() if weight is not None]
-        self._tables, self._names = [table for table, _ in slots], [name for _, name in slots]
-        self._weights_then = self._weights()
+        self._owners, self._names = [table for table, _ in slots], [name for _, name in slots]
+        self._weights_then, self._code_then = self._weights(), self._code()
 
-    def _weights(self) -> list[tuple[int, bool, bool]]:
-        weights: Iterable[th.Tensor] = map(getitem, self._tables, self._names)  # type: ignore[arg-type]
+    def _weights(self) -> list[tuple[int, bool, Any]]:
+        weights: Iterable[th.Tensor] = map(getitem, self._owners, self._names)  # type: ignore[arg-type]
         return [(weight.data_ptr(), weight.requires_grad, not weight._backward_hooks) for weight in weights]
+
+    def _code(self) -> list[Any]:
+        methods = [getattr(type(module), name, None) for module in self._modules for name in _METHODS]
+        hooked = [not weight._post_accumulate_grad_hooks for weight in self._policy.parameters()]
+        return [methods, hooked, [module.extra_repr() for module in self._modules]]
 
     def holds(self, policy: nn.Module) -> bool:
         return (
             policy is self._policy
-            and any(self._hooks) == self._had_hooks
+            and list(map(len, self._tables)) == self._sizes
             and self._children == self._children_then
             and self._weights() == self._weights_then
         )
+
+    def holds_throughout(self, policy: nn.Module) -> bool:
+        """Also sees patched classes and the settings of layers, which is too slow for every step."""
+        return self.holds(policy) and self._code() == self._code_then
 
 
 class live(Generic[Derived]):
@@ -72,3 +89,7 @@ class DerivedCache(dict):
 
     def __reduce__(self) -> tuple[type, tuple]:
         return DerivedCache, ()
+
+    def review(self, policy: nn.Module) -> None:
+        if not all(snapshot.holds_throughout(policy) for _, snapshot in self.values()):
+            self.clear()

@@ -1,12 +1,24 @@
 """What algorithms may ask of a network."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from sb3_ext.networks.parameters import ParameterVector
 
 Observations = np.ndarray | dict[str, np.ndarray]
+
+
+def apply(function: Callable[[Any], Any], observations: Any) -> Any:
+    if isinstance(observations, dict):
+        return {key: function(part) for key, part in observations.items()}
+    return function(observations)
+
+
+def select(observations: Observations, index: Any) -> Any:
+    return apply(lambda part: part[index], observations)
 
 
 class Tape(ABC):
@@ -39,3 +51,11 @@ class Network(ABC):
 
     @abstractmethod
     def record(self, observations: Observations, noisy: bool = False) -> Tape: ...
+
+    def squared_gradient_norms(self, observations: Observations, output_gradient: np.ndarray) -> np.ndarray:
+        """`[N]`: ‖Jᵀ·output_gradient‖² of each row alone."""
+        norms = np.zeros(len(output_gradient))
+        for row in range(len(norms)):
+            self.record(select(observations, slice(row, row + 1))).backward(output_gradient[row])
+            norms[row] = self.parameters.squared_gradient_norm()
+        return norms

@@ -112,6 +112,14 @@ class Conv2d(Weighted):
         self.weight_gradient[:] = total.reshape(width, *self.kernel, -1).transpose(0, 3, 1, 2)
         sum_rows(gradient.reshape(-1, width), self.bias_gradient)
 
+    def squared_gradient_norms(self, inputs: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        by_patch = gradient.reshape(len(inputs), -1, len(self.weight))
+        norms = np.square(by_patch.sum(1)).sum(1)
+        for chunk, patches in self._patches(inputs):
+            weight_gradients = by_patch[chunk].mT @ patches.reshape(*by_patch[chunk].shape[:2], -1)
+            norms[chunk] += np.square(weight_gradients).sum((1, 2))
+        return norms
+
 
 class Flatten(Layer):
     """Into torch's order, with the channels first."""

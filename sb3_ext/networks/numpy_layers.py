@@ -34,6 +34,10 @@ class Layer(ABC):
     def store_weight_gradient(self, inputs: np.ndarray, gradient: np.ndarray) -> None:  # noqa: B027
         """Most layers have no weights."""
 
+    def squared_gradient_norms(self, inputs: np.ndarray, gradient: np.ndarray) -> np.ndarray | float:
+        """`[N]`: of the gradient in this layer's weights, for each row alone."""
+        return 0.0
+
     def with_noise(self) -> "Layer":
         return self
 
@@ -93,6 +97,9 @@ class Linear(Weighted):
     def store_weight_gradient(self, inputs: np.ndarray, gradient: np.ndarray) -> None:
         gradient.T.dot(inputs, self.weight_gradient)
         sum_rows(gradient, self.bias_gradient)
+
+    def squared_gradient_norms(self, inputs: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return np.einsum("nk,nk->n", gradient, gradient) * (np.einsum("nk,nk->n", inputs, inputs) + 1)
 
 
 @vectorized
@@ -263,6 +270,9 @@ class AppendLogStd(Layer):
     def store_weight_gradient(self, inputs: np.ndarray, gradient: np.ndarray) -> None:
         if self.span is not None:
             self.parameters.gradient[self.span] = gradient[:, len(self.log_std) :].sum(0)
+
+    def squared_gradient_norms(self, inputs: np.ndarray, gradient: np.ndarray) -> np.ndarray | float:
+        return 0.0 if self.span is None else np.square(gradient[:, len(self.log_std) :]).sum(1)
 
     def push_forward(
         self, inputs: np.ndarray, outputs: np.ndarray, change: np.ndarray | None, direction: np.ndarray

@@ -31,6 +31,13 @@ class NumpyTape(Tape):
         first_layer.store_weight_gradient(inputs, gradient)
         return first_layer.input_gradient(inputs, outputs, gradient) if to_inputs else None
 
+    def squared_gradient_norms(self, gradient: np.ndarray) -> np.ndarray:
+        norms, gradient = np.zeros(len(gradient)), np.ascontiguousarray(gradient, np.float32)
+        for depth, (layer, inputs, outputs) in list(enumerate(self._steps))[::-1]:
+            norms += layer.squared_gradient_norms(inputs, gradient)
+            gradient = layer.input_gradient(inputs, outputs, gradient) if depth else gradient
+        return norms
+
     def push_forward(self, direction: np.ndarray) -> np.ndarray:
         direction = direction.astype(np.float32, copy=False)
         change = None
@@ -55,8 +62,11 @@ class NumpyNetwork(Network):
             features = layer.forward(features)
         return features
 
-    def record(self, observations: Observations, noisy: bool = False) -> Tape:
+    def record(self, observations: Observations, noisy: bool = False) -> NumpyTape:
         return NumpyTape(self._encode(observations), self._noisy_layers() if noisy else self._layers, self.parameters)
+
+    def squared_gradient_norms(self, observations: Observations, output_gradient: np.ndarray) -> np.ndarray:
+        return self.record(observations).squared_gradient_norms(output_gradient)
 
     def record_trunk(self, observations: Observations) -> NumpyTape:
         return NumpyTape(self._encode(observations), self._layers[: self.trunk_depth], self.parameters)

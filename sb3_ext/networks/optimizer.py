@@ -7,8 +7,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch as th
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sb3_ext.networks.parameters import ParameterVector
+from sb3_ext.networks.stock import is_stock
 from sb3_ext.ops.jit import vectorized
 
 DIVERGED = "Training diverged: the gradient is NaN or overflows. The weights are as before this update."
@@ -51,7 +53,11 @@ class _FlatState:
 
     def __init__(self, optimizer: th.optim.Optimizer, vector: ParameterVector) -> None:
         members = set(map(id, optimizer.param_groups[0]["params"]))
-        usable = vector.on_cpu and all(id(parameter) in members for parameter in vector.tensors)
+        usable = (
+            vector.on_cpu
+            and vector.dtype == th.float32
+            and all(id(parameter) in members for parameter in vector.tensors)
+        )
         self.arrays = self._flatten(optimizer, vector) if usable else None
         self._table, self._size = optimizer.state, len(optimizer.state)
 
@@ -59,10 +65,11 @@ class _FlatState:
     def _flatten(optimizer: th.optim.Optimizer, vector: ParameterVector) -> list[np.ndarray] | None:
         """Means, squares and step counts; None if the parameters have had different numbers of steps."""
         states = [optimizer.state[parameter] for parameter in vector.tensors]
-        counts = [state.get("step", th.zeros(())) for state in states]
-        steps = th.empty(0).set_(counts[0].untyped_storage())
+        # A loaded count stays on the device that the file was read onto.
+        counts = [state.get("step", th.zeros(())).to("cpu", th.float32) for state in states]
+        steps = th.empty(0, dtype=th.float32).set_(counts[0].untyped_storage())
         if [step.data_ptr() for step in steps] != [count.data_ptr() for count in counts]:
-            steps = th.stack(counts).float()
+            steps = th.stack(counts)
             if counts[0].is_shared() or (steps != steps[0]).any():  # Moving shared state would end the sharing.
                 return None
         keys = ("exp_avg", "exp_avg_sq") if isinstance(optimizer, th.optim.Adam) else ("square_avg",)
@@ -92,7 +99,13 @@ def _flat_state(optimizer: th.optim.Optimizer, vector: ParameterVector) -> list[
 def _fused_settings(optimizer: th.optim.Optimizer) -> tuple[float, float, float, float, bool] | None:
     """The last arguments of `_adaptive_step`, or None unless this is plain Adam, AdamW or RMSprop."""
     group = optimizer.param_groups[0]
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
+    hooked = (
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or not is_stock(optimizer, "step")
+    )
     coupled_decay = group.get("weight_decay") and not group.get("decoupled_weight_decay")
     if (
         hooked
@@ -103,9 +116,9 @@ def _fused_settings(optimizer: th.optim.Optimizer) -> tuple[float, float, float,
     ):
         return None
     if type(optimizer) in (th.optim.Adam, th.optim.AdamW) and not group["amsgrad"]:
-        return float(group["lr"]), group["betas"][0], group["betas"][1], group["eps"], True
+        return float(group["lr"]), float(group["betas"][0]), float(group["betas"][1]), float(group["eps"]), True
     if type(optimizer) is th.optim.RMSprop and not (group["momentum"] or group["centered"]):
-        return float(group["lr"]), 0.0, group["alpha"], group["eps"], False
+        return float(group["lr"]), 0.0, float(group["alpha"]), float(group["eps"]), False
     return None
 
 
@@ -113,8 +126,16 @@ def is_fused(optimizer: th.optim.Optimizer) -> bool:
     return _fused_settings(optimizer) is not None
 
 
-def descend(optimizer: th.optim.Optimizer, vectors: Sequence[ParameterVector], max_norm: float | None) -> float:
-    """Step the parameters of `vectors`, and no others, against their gradient. Returns its norm before clipping."""
+def descend(
+    optimizer: th.optim.Optimizer,
+    vectors: Sequence[ParameterVector],
+    max_norm: float | None,
+    others: dict[th.Tensor, th.Tensor] | None = None,
+) -> float:
+    """Step the parameters of `vectors` against their gradient. Returns its norm before clipping.
+
+    :param others: further parameters to step, with their gradients.
+    """
     vectors = [vector for vector in vectors if vector.size]
     norm = math.sqrt(sum(vector.squared_gradient_norm() for vector in vectors))
     if not (math.isfinite(norm) and min(norm, max_norm or norm) < MAX_GRADIENT_NORM):
@@ -123,7 +144,7 @@ def descend(optimizer: th.optim.Optimizer, vectors: Sequence[ParameterVector], m
         for vector in vectors:
             vector.gradient *= max_norm / (norm + 1e-6)
 
-    if settings := _fused_settings(optimizer):
+    if not others and (settings := _fused_settings(optimizer)):
         states: list[Any] = [_flat_state(optimizer, vector) for vector in vectors]
         if None not in states:
             for vector, (means, squares, steps) in zip(vectors, states, strict=True):
@@ -134,10 +155,9 @@ def descend(optimizer: th.optim.Optimizer, vectors: Sequence[ParameterVector], m
 
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            parameter.grad = None
+            parameter.grad = others.get(parameter) if others else None
     for vector in vectors:
-        for parameter, view in zip(vector.tensors, vector.gradient_views, strict=True):
-            parameter.grad = view
+        vector.lend_gradient()
     optimizer.step()
     if not all(math.isfinite(vector.squared_norm()) for vector in vectors):
         raise ValueError("Training diverged: the optimizer made some weights NaN or infinite. Lower learning_rate.")

@@ -22,6 +22,9 @@ class ParameterVector:
         offsets = list(accumulate((parameter.numel() for parameter in self.tensors), initial=0))
         self.size = offsets[-1]
         self.device = self.tensors[0].device if self.tensors else th.device("cpu")
+        self.dtype = self.tensors[0].dtype if self.tensors else th.float32
+        if {parameter.dtype for parameter in self.tensors} - {self.dtype} or self.dtype not in (th.float32, th.float64):
+            raise ValueError("A policy's weights must be all float32 or all float64")
         self.on_cpu = self.device.type == "cpu"
         # Strides are kept, so that a channels-last convolution stays channels-last.
         self._layout = [
@@ -30,16 +33,21 @@ class ParameterVector:
         ]
         values, gradient = self.gather([parameter.data for parameter in self.tensors]), self.zeros()
         self.gradient_views = self.split(gradient)
-        for parameter, view, gradient_view in zip(self.tensors, self.split(values), self.gradient_views, strict=True):
+        for parameter, view in zip(self.tensors, self.split(values), strict=True):
             parameter.data = view
-            parameter.grad = gradient_view
+        self.lend_gradient()
         self.values: Any = values.numpy() if self.on_cpu else values
         self.gradient: Any = gradient.numpy() if self.on_cpu else gradient
 
+    def lend_gradient(self) -> None:
+        """Make each parameter's `grad` its view of the block again, as a `zero_grad()` leaves it None."""
+        for parameter, view in zip(self.tensors, self.gradient_views, strict=True):
+            parameter.grad = view
+
     def gather(self, tensors: list[th.Tensor]) -> th.Tensor:
         """One tensor a parameter, in one block: the one they already fill, if any, so that its views stay valid."""
-        if tensors and (storage := tensors[0].untyped_storage()).nbytes() == 4 * self.size:
-            block = th.empty(0, device=self.device).set_(storage)
+        if tensors and (storage := tensors[0].untyped_storage()).nbytes() == self.dtype.itemsize * self.size:
+            block = th.empty(0, dtype=self.dtype, device=self.device).set_(storage)
             if [view.data_ptr() for view in self.split(block)] == [tensor.data_ptr() for tensor in tensors]:
                 return block
         block = self.zeros()
@@ -48,7 +56,7 @@ class ParameterVector:
         return block
 
     def zeros(self) -> th.Tensor:
-        return th.zeros(self.size, device=self.device)
+        return th.zeros(self.size, dtype=self.dtype, device=self.device)
 
     def split(self, flat: th.Tensor) -> list[th.Tensor]:
         """One view of `flat` a parameter, in that parameter's shape."""
@@ -62,10 +70,10 @@ class ParameterVector:
         return slice(start, start + parameter.numel())
 
     def _native(self, vector: np.ndarray) -> Any:
-        return vector if self.on_cpu else th.as_tensor(vector, dtype=th.float32, device=self.device)
+        return vector if self.on_cpu else th.as_tensor(vector, dtype=self.dtype, device=self.device)
 
     def _squared_norm(self, vector: Any) -> float:
-        return inner(vector, vector) if self.on_cpu else float(vector.double().square().sum())
+        return inner(vector, vector) if self.on_cpu else float(th.linalg.vector_norm(vector)) ** 2
 
     def copy_of_gradient(self) -> np.ndarray:
         return self.gradient.copy() if self.on_cpu else self.gradient.cpu().numpy()

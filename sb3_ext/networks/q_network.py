@@ -13,7 +13,9 @@ from sb3_ext.networks.derive import derive, wakes_torch_threads
 from sb3_ext.networks.modules import Dueling, NoisyLinear
 from sb3_ext.networks.network import Network
 from sb3_ext.networks.parameters import ParameterVector
+from sb3_ext.networks.stock import overridden
 from sb3_ext.networks.torch_network import TorchNetwork
+from sb3_ext.networks.units import is_unscaled, value_scale
 
 
 class QNetwork(sb3.QNetwork):
@@ -42,6 +44,8 @@ class QNetwork(sb3.QNetwork):
                 layers[index] = NoisyLinear(layer.in_features, layer.out_features)
         if self.atoms is not None:
             self._start_near_zero(layers[-1], self.atoms)  # type: ignore[arg-type]
+            #: Where a distribution's mean is put into the env's units.
+            self.expectation = nn.Identity()
         self.q_net = nn.Sequential(*layers, *([Dueling(n_actions)] if dueling else []))
 
     @staticmethod
@@ -58,17 +62,32 @@ class QNetwork(sb3.QNetwork):
         outputs = self.outputs(obs)
         if self.atoms is None:
             return outputs
-        return outputs.unflatten(1, (-1, len(self.atoms))).softmax(dim=2) @ self.atoms
+        return self.expectation(outputs.unflatten(1, (-1, len(self.atoms))).softmax(dim=2) @ self.atoms)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | self.options
 
 
+def last_layer(module: nn.Module) -> list[nn.Module]:
+    """The layer that Q-values are linear in, if there is one."""
+    layers = [layer for layer in getattr(module, "q_net", nn.Module()).children() if type(layer) is not Dueling]
+    return layers[-1:] if getattr(module, "atoms", None) is None else []
+
+
 def q_network(module: sb3.QNetwork, policy: BasePolicy) -> tuple[Network, list[nn.Module]]:
-    """Maps observations to the outputs that a `Head` reads. Also returns the modules that it uses."""
+    """Maps observations to the outputs that a `Head` reads, in scaled units. Also returns the modules that it uses."""
     parameters = ParameterVector(parameter for parameter in module.parameters() if parameter.requires_grad)
-    stock = type(module) in (QNetwork, sb3.QNetwork) and not wakes_torch_threads(policy)
-    if stock and (fast := derive(module, module.features_extractor, [module.q_net], parameters)):
-        return fast, [module]
-    forward = module.outputs if isinstance(module, QNetwork) and module.atoms is not None else module
+    changed = overridden(module, ["forward", "outputs", "extract_features"])
+    logits = isinstance(module, QNetwork) and module.atoms is not None
+    if logits and ("forward" in changed or module._forward_hooks or module._forward_pre_hooks):
+        raise ValueError(
+            "A distributional agent learns from its Q-network's outputs(), and would not run its forward() or hooks on "
+            "it. Override outputs(), or hook a layer."
+        )
+    recognised = isinstance(module, sb3.QNetwork) and not changed and not wakes_torch_threads(policy)
+    if recognised and (logits or is_unscaled(module.q_net, policy)):
+        fast = derive(module, module.features_extractor, [module.q_net], parameters)
+        if fast is not None:
+            return fast, [module]
+    forward: Any = module.outputs if logits else lambda observations: module(observations) / value_scale(policy)
     return TorchNetwork(module, forward, parameters, train_mode=True), [module]

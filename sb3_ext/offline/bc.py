@@ -1,79 +1,76 @@
 """Behaviour cloning."""
 
 from copy import deepcopy
-from typing import Any, Self, TypeVar
+from dataclasses import KW_ONLY
+from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_ext.common.checks import check_count, check_number, check_schedule, check_zero_based
+from sb3_ext.common.agent import Agent
+from sb3_ext.common.arguments import Given, with_arguments
+from sb3_ext.common.checks import check_count, check_number, check_schedule
+from sb3_ext.common.extra_loss import NO_EXTRA_LOSS, actor_extra_loss
+from sb3_ext.common.masks import MaskMemory
 from sb3_ext.common.observations import select
 from sb3_ext.common.quiet_callbacks import count_skipped, quiet_steps
-from sb3_ext.data.demonstrations import Demonstrations, as_demonstrations
+from sb3_ext.data.demonstrations import as_demonstrations
 from sb3_ext.data.transitions import Transitions
+from sb3_ext.networks.actor_critic import Actor
 from sb3_ext.networks.network import Observations
-from sb3_ext.networks.optimizer import descend
+from sb3_ext.networks.units import units_of
 from sb3_ext.offline.handover import copy_actor, fit_critic
-from sb3_ext.policy_gradient.acting import ActorAgent
-from sb3_ext.policy_gradient.networks import action_distribution
 
 Model = TypeVar("Model", bound=OnPolicyAlgorithm)
 _CHUNK = 1024
 
 
-class BC(ActorAgent):
+@with_arguments
+class BC(Agent):
     """Maximises the likelihood of the demonstrated actions. A timestep is one sample; the env is never stepped.
 
+    Callbacks count a step for every `n_envs` samples, and `log_interval` counts updates.
+
+    :param batch_size: samples in an update.
     :param demonstrations: a `Demonstrations`, or what `Demonstrations.load` takes. They are saved with the model.
     :param held_out: the share of the steps, from the end, that is kept for `held_out_loss`.
     :param ent_coef: weight of an entropy bonus, which keeps the policy open to later learning.
-
-    The other arguments are SB3's.
     """
 
-    def __init__(
-        self,
-        policy: str | type[ActorCriticPolicy],
-        env: GymEnv | str | None,
-        learning_rate: float | Schedule = 3e-3,
-        batch_size: int = 64,
-        *,
-        demonstrations: Any = None,
-        held_out: float = 0.1,
-        ent_coef: float = 0.0,
-        _init_setup_model: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        actions = spaces.Discrete, spaces.Box, spaces.MultiDiscrete, spaces.MultiBinary
-        super().__init__(policy, env, learning_rate, support_multi_env=True, supported_action_spaces=actions, **kwargs)
-        self.demonstrations: Demonstrations | None = demonstrations
-        self.batch_size = batch_size
-        self.held_out = held_out
-        self.ent_coef = ent_coef
-        if _init_setup_model:
-            self._setup_model()
-            self._data()
+    __slots__ = "_order", "_split"
+
+    policy: Given[str | type[ActorCriticPolicy], ActorCriticPolicy]  # type: ignore[assignment]
+    learning_rate: float | Schedule = 3e-3
+    batch_size: int = 64
+    _: KW_ONLY
+    demonstrations: Any = None
+    held_out: float = 0.1
+    ent_coef: float = 0.0
+    auto_scale: bool = True
+
+    LOG_INTERVAL = 500
+    has_critic = False
 
     def _check_arguments(self) -> None:
+        super()._check_arguments()
         check_schedule("learning_rate", self.learning_rate)
         check_count("batch_size", self.batch_size)
         check_number("held_out", self.held_out, 0, 0.5)
         check_number("ent_coef", self.ent_coef, 0)
-        check_zero_based("The action space", self.action_space)
-        check_zero_based("The observation space", self.observation_space)
+
+    def _check_overrides(self) -> None:
+        super()._check_overrides()
+        self._actor.check_nothing_is_bypassed()
+        self._split = self._data()
 
     def _setup_model(self) -> None:
-        self._prepare_setup()
-        self._setup_lr_schedule()
-        self.set_random_seed(self.seed)
-        policy: Any = self.policy_class(
-            self.observation_space, self.action_space, self.lr_schedule, **self.policy_kwargs
-        )
-        self.policy, self._distribution = policy.to(self.device), action_distribution(policy)
+        super()._setup_model()
+        self.policy = self._make_policy()
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
@@ -81,83 +78,85 @@ class BC(ActorAgent):
     def _data(self) -> tuple[Transitions, int]:
         """All the steps, and how many of them, from the first, are for training."""
         self.demonstrations = as_demonstrations(self.demonstrations)
-        data = Transitions.of(self.demonstrations, self.observation_space, self.action_space)
+        data = Transitions.of(self.demonstrations, self.observation_space, self.action_space, use_masks=self.use_masks)
         size, bounds = len(data.actions), data.ends + 1
         wanted = size - int(size * self.held_out)
         # Neighbouring steps are alike, so a split inside an episode would flatter the held-out loss.
         nearest = int(bounds[np.abs(bounds - wanted).argmin()])
         return data, nearest if abs(nearest - wanted) <= (size - wanted) / 2 else wanted
 
-    def _samples(self, data: Transitions, rows: Any) -> tuple[Observations, np.ndarray]:
-        observations, actions, normalizer = select(data.observations, rows), data.actions[rows], self._vec_normalize_env
-        actions = actions.reshape(len(actions), -1) if isinstance(self.action_space, spaces.Box) else actions
-        return observations if normalizer is None else normalizer.normalize_obs(observations), actions
+    def _samples(self, data: Transitions, rows: Any) -> tuple[Observations, np.ndarray, np.ndarray | None]:
+        """Observations, actions in scaled units, and masks."""
+        observations, normalizer = select(data.observations, rows), self._vec_normalize_env
+        observations = observations if normalizer is None else normalizer.normalize_obs(observations)
+        actions = (
+            self._actor.scaled(data.actions[rows]) if isinstance(self.action_space, spaces.Box) else data.actions[rows]
+        )
+        return observations, actions, None if data.masks is None else data.masks[rows, 0]
 
     def _loss_from(self, data: Transitions, first: int) -> float:
-        total = 0.0
+        total, actor = 0.0, self._actor
         for start in range(first, len(data.actions), _CHUNK):
-            observations, actions = self._samples(data, slice(start, start + _CHUNK))
-            total -= float(self._distribution.log_prob(self._actor(observations), actions).sum())
-        return total / (len(data.actions) - first) if first < len(data.actions) else np.nan
+            observations, actions, masks = self._samples(data, slice(start, start + _CHUNK))
+            total -= float(actor.distribution.log_prob(actor(observations, masks), actions).sum())
+        return total / (len(data.actions) - first) + actor.log_volume if first < len(data.actions) else np.nan
 
     def held_out_loss(self) -> float:
         """The mean negative log-likelihood of the held-out steps; NaN if there are none."""
         return self._loss_from(*self._data())
 
-    def _update(self, observations: Observations, actions: np.ndarray) -> None:
-        actor = self._actor
-        tape = actor.record(observations)
-        ascent = self._distribution.score(tape.outputs, actions)
+    def _update(self, observations: Observations, actions: np.ndarray, masks: np.ndarray | None) -> None:
+        """One step on the mean of −log π(a|s) − ent_coef·entropy."""
+        actor, extra = self._actor, NO_EXTRA_LOSS
+        tape = actor.record(observations, masks)
+        ascent = actor.distribution.score(tape.outputs, actions)
         if self.ent_coef:
-            ascent += self.ent_coef * self._distribution.entropy_gradient(tape.outputs)
-        tape.backward(ascent / -len(actions))
-        descend(self.policy.optimizer, [actor.parameters], None)
-        self._refresh_batch_norm(actor, observations, len(actions))
+            ascent += self.ent_coef * actor.distribution.entropy_gradient(tape.outputs)
+        if self._has_extra_loss:
+            offered = actor_extra_loss(self, tape.outputs, observations, actions, action_masks=masks)
+            extra = offered.run([actor.parameters], self.policy.optimizer)
+        tape.backward(extra.joined("distribution", ascent / -len(actions)))
+        extra.descend(self.policy.optimizer, [actor.parameters], None)
+        actor.refresh_statistics(observations, len(actions))
         self._n_updates += 1
-        self.logger.record_mean(
-            "train/loss", -float(self._distribution.log_prob(tape.outputs, actions).sum()) / len(actions)
-        )
+        log_likelihood = float(actor.distribution.log_prob(tape.outputs, actions).sum()) / len(actions)
+        self.logger.record_mean("train/loss", actor.log_volume - log_likelihood)
 
-    def dump_logs(self) -> None:
+    def _log_count(self) -> int:
+        return self._n_updates
+
+    def dump_logs(self, iteration: int = 0) -> None:
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self._dump_progress()
+        self.logger.record("eval/held_out_loss", self._loss_from(*self._split))
+        super().dump_logs()
 
-    def learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int | None = 500,
-        tb_log_name: str = "BC",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        """Consume `total_timesteps` samples. Callbacks count a step for every `n_envs` of them.
-
-        :param log_interval: updates between logs.
-        """
-        total_timesteps, callback = self._setup_learn(
-            int(total_timesteps), callback, reset_num_timesteps, tb_log_name, progress_bar
-        )
-        data, n_training = self._data()
+    def _begin(self, resets: bool) -> None:
+        """The demonstrations stand in for the envs, as the source of scales and masks too."""
+        (data, n_training), units = self._split, units_of(self.policy)
+        self._order = np.zeros(0, np.int64)
         if self._vec_normalize_env is not None and not self._n_updates:
             data.prime(self._vec_normalize_env)
-        dones, infos = np.zeros(self.n_envs, bool), [{} for _ in range(self.n_envs)]  # type: ignore[var-annotated]
-        callback.on_training_start(locals(), globals())
-        order, going = np.zeros(0, np.int64), True
-        while going and self.num_timesteps < total_timesteps:
-            while len(order) < self.batch_size:
-                order = np.r_[order, np.random.permutation(n_training)]
-            size = min(self.batch_size, total_timesteps - self.num_timesteps)
-            rows, order = order[:size], order[size:]
-            self._update_current_progress_remaining(self.num_timesteps + size, total_timesteps)
-            self._update_learning_rate(self.policy.optimizer)
-            self._update(*self._samples(data, rows))
-            going = self._count_samples(size, callback)
-            if log_interval and (self._n_updates % log_interval == 0 or self.num_timesteps == total_timesteps):
-                self.logger.record("eval/held_out_loss", self._loss_from(data, n_training))
-                self.dump_logs()
-        callback.on_training_end()
-        return self
+        if units is not None and units.keys and units.is_blank:
+            for rows in np.array_split(np.arange(n_training), -(-n_training // (64 * _CHUNK))):
+                units.observe(self._samples(data, rows)[0], clips=False)
+        if data.masks is not None:
+            self._mask_memory = self._mask_memory or MaskMemory(self.observation_space)
+            self._remember_masks(data.observations, data.masks[:, 0])
+
+    def _advance(self, callback: BaseCallback) -> bool:
+        data, n_training = self._split
+        while len(self._order) < self.batch_size:
+            self._order = np.r_[self._order, np.random.permutation(n_training)]
+        size = min(self.batch_size, self._total_timesteps - self.num_timesteps)
+        rows, self._order = self._order[:size], self._order[size:]
+        self._update_current_progress_remaining(self.num_timesteps + size, self._total_timesteps)
+        self._update_learning_rate(self.policy.optimizer)
+        self._update(*self._samples(data, rows))
+        going = self._count_samples(size, callback)
+        if self._log_interval and self.num_timesteps == self._total_timesteps:
+            self._logged = -self._log_interval  # The last update is always logged.
+        self._log_if_due()
+        return going
 
     def _count_samples(self, size: int, callback: Any) -> bool:
         """Returns False if a callback asks to stop."""
@@ -184,7 +183,8 @@ class BC(ActorAgent):
         check_number("min_std", min_std, 0)
         copy_actor(self, model)
         if isinstance(space := self.action_space, spaces.Box) and min_std:
-            floor = th.as_tensor(min_std * (space.high - space.low).ravel() / 2, device=model.device).log()
+            radius = (space.high - space.low).ravel() / 2 / Actor(model.policy).action_scale
+            floor = th.as_tensor(min_std * radius, device=model.device).log()
             model.policy.log_std.data.copy_(model.policy.log_std.data.maximum(floor))
         ours, theirs = self.get_vec_normalize_env(), model.get_vec_normalize_env()
         if ours is not None and theirs is not None and ours.norm_obs:

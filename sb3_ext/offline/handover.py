@@ -1,14 +1,19 @@
 """Passing a cloned actor to an agent that goes on by reinforcement."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
+from torch import nn
 
-from sb3_ext.policy_gradient.acting import ActorAgent
+from sb3_ext.common.arguments import with_arguments
+from sb3_ext.networks.units import WHOLE, Units, units_of
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
-from sb3_ext.policy_gradient.rollout import Rollout
 
 
 def _actor_layout(agent: Any) -> dict[str, Any]:
@@ -25,7 +30,7 @@ def _actor_layout(agent: Any) -> dict[str, Any]:
     }
 
 
-def copy_actor(source: ActorAgent, model: OnPolicyAlgorithm) -> None:
+def copy_actor(source: Any, model: OnPolicyAlgorithm) -> None:
     if not isinstance(model, OnPolicyAlgorithm) or not hasattr(model.policy, "pi_features_extractor"):
         raise ValueError(f"warm_start needs an on-policy model with an ActorCriticPolicy, not {type(model).__name__}")
     ours, theirs = _actor_layout(source), _actor_layout(model)
@@ -34,33 +39,78 @@ def copy_actor(source: ActorAgent, model: OnPolicyAlgorithm) -> None:
             raise ValueError(
                 f"The two actors differ in their {name}: BC has {ours[name]}, and the model has {theirs[name]}"
             )
-    critic = "vf_features_extractor.", "value_net.", "mlp_extractor.value_net."
-    model.policy.load_state_dict(
-        {key: value for key, value in source.policy.state_dict().items() if not key.startswith(critic)}, strict=False
-    )
+    critic = "vf_features_extractor.", "value_net.", "mlp_extractor.value_net.", "units.returns.", "units.scale"
+    weights = {key: value for key, value in source.policy.state_dict().items() if not key.startswith(critic)}
+    source_units, units = units_of(source.policy), units_of(model.policy)
+    if source_units is None and units is not None:
+        unscaled = {f"units.{key}": value for key, value in units.state_without_scales().items()}
+        weights |= {key: value for key, value in unscaled.items() if not key.startswith(critic)}
+    model.policy.load_state_dict(weights, strict=False)
+    if source_units is not None and units is None:
+        with th.no_grad():
+            _fold(source_units, model.policy)
+    if getattr(model, "use_masks", False):
+        model._mask_memory = deepcopy(source._mask_memory)  # type: ignore[attr-defined]
 
 
-class _CriticOnly(PolicyGradientAlgorithm):
-    normalize_advantage = False
-
-    def _update(self, rollout: Rollout) -> None:
-        self._fit_critic(
-            rollout.observations, self._advantages(rollout, self.gae_lambda)[1], n_epochs=10, batch_size=64
+def _fold(units: Units, policy: Any) -> None:
+    """Rewrite the first and last layers of a policy without units, so that it acts as one with these would."""
+    center, radius = units.action_transform
+    if len(radius):
+        policy.action_net.weight *= radius[:, None]
+        policy.action_net.bias.mul_(radius).add_(center)
+        policy.log_std += radius.log()
+    if not units.keys:
+        return
+    extractor, first = policy.pi_features_extractor, [*policy.mlp_extractor.policy_net, policy.action_net][0]
+    if type(extractor) not in (FlattenExtractor, CombinedExtractor) or type(first) is not nn.Linear:
+        raise ValueError(
+            f"warm_start cannot fold the observations' scales into a {type(extractor).__name__}. Hand over to an "
+            "agent with auto_scale, or clone with auto_scale=False."
         )
+    space, start = policy.observation_space, 0
+    for key, part in space.items() if isinstance(space, spaces.Dict) else [(WHOLE, space)]:
+        size = getattr(getattr(extractor, "extractors", {key: None})[key], "features_dim", get_flattened_obs_dim(part))
+        if key in units.keys:
+            center, gain, _ = units.standardizers[key].transform
+            columns = first.weight[:, start : start + size]
+            first.bias -= columns.mul_(gain) @ center
+        start += size
 
 
-def fit_critic(model: OnPolicyAlgorithm, n_steps: int) -> None:
+@with_arguments
+class _CriticOnly(PolicyGradientAlgorithm):
+    n_steps: int = 1
+    gamma: float = 0.99
+    gae_lambda: float = 0.98
+
+    def _check_overrides(self) -> None:
+        """The policy is the model's own affair."""
+
+    def train(self) -> None:
+        self._update_learning_rate(self.policy.optimizer)
+        rollout = self.rollout_buffer.rollout()
+        self._fit_critic(rollout, self._advantages(rollout, self.gae_lambda)[1], n_epochs=10, batch_size=64)
+
+
+def fit_critic(model: Any, n_steps: int) -> None:
     """Fit the model's critic to its present actor, leaving its optimizer and its counters as they are."""
     if model.env is None:
         raise ValueError(
             "warm_start fits the critic in the model's env, and it has none. Set one, or pass critic_steps=0."
         )
-    options: Any = {"learning_rate": 3e-3, "gamma": model.gamma, "gae_lambda": 0.98, "device": model.device}
-    rollout_steps = max(n_steps // (10 * model.n_envs), 1)
-    policy_class: Any = model.policy_class
-    helper = _CriticOnly(policy_class, model.env, n_steps=rollout_steps, policy_kwargs=model.policy_kwargs, **options)
+    options: Any = {"gamma": model.gamma, "device": model.device}
+    options["policy_kwargs"] = getattr(model, "_policy_defaults", {}) | model.policy_kwargs
+    options |= {"auto_scale": units_of(model.policy) is not None, "use_masks": getattr(model, "use_masks", True)}
+    helper = _CriticOnly(model.policy_class, model.env, 3e-3, max(n_steps // (10 * model.n_envs), 1), **options)
     helper.set_logger(Logger(None, []))
     helper.policy.load_state_dict(model.policy.state_dict())
     helper.policy.optimizer = th.optim.Adam(helper.policy.parameters())
-    model.policy.load_state_dict(helper.learn(n_steps).policy.state_dict())
+    units = units_of(helper.policy)
+    for part in units.standardizers.values() if units else ():
+        part.count.fill_(th.inf)  # The actor stays as it was cloned.
+    fitted = helper.learn(n_steps).policy.state_dict()
+    model.policy.load_state_dict(
+        {k: v for k, v in fitted.items() if not k.startswith("units.observations")}, strict=False
+    )
     model._last_obs = None

@@ -22,7 +22,8 @@ def optimal_terms(scores: np.ndarray, weighted_scores: np.ndarray, per_parameter
 def timestep_terms(weights: Sequence[np.ndarray], multipliers: Sequence[np.ndarray]) -> np.ndarray:
     """b_t = the mean of W_t over the episodes that reach step t, from the `[T]` weights of each episode.
 
-    :param multipliers: how much each step counts: 1, or the importance ratio that is already in its weight.
+    :param multipliers: how much each step counts, which is already in its weight: 1, or its importance ratio. With
+        ‖score_t‖² in both, this is the optimal b_t = E[‖score_t‖² W_t] / E[‖score_t‖²].
     """
     terms = np.zeros((2, len(weights), max(map(len, weights))))
     for row, episode in enumerate(zip(weights, multipliers, strict=True)):

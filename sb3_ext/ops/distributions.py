@@ -8,6 +8,8 @@ import numpy as np
 from scipy.special import expit, log_expit
 
 LinearMap = Callable[[np.ndarray], np.ndarray]
+#: The logit of an illegal action. Its probability is exactly 0, but unlike with −∞, so is 0·log 0.
+FORBIDDEN = np.float32(-1e12)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -22,6 +24,10 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 class Distribution(ABC):
     """Draws come from NumPy's global generator, which SB3 seeds."""
+
+    def masked(self, outputs: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        """The outputs of the distribution over the legal actions. Every derivative below is 0 at the illegal ones."""
+        return outputs if masks is None else np.where(masks, outputs, FORBIDDEN)
 
     @abstractmethod
     def sample(self, outputs: np.ndarray) -> np.ndarray: ...
@@ -136,7 +142,12 @@ class MultiCategorical(Distribution):
 
 
 class Bernoulli(Distribution):
-    """Independent bits; outputs are their logits."""
+    """Independent bits; outputs are their logits. A mask says of each bit whether 0 is legal, and whether 1 is."""
+
+    def masked(self, outputs: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        if masks is None:
+            return outputs
+        return np.where(masks[:, 1::2], np.where(masks[:, ::2], outputs, -FORBIDDEN), FORBIDDEN)
 
     def sample(self, outputs: np.ndarray) -> np.ndarray:
         return (np.random.random(outputs.shape) < expit(outputs)).astype(np.int8)

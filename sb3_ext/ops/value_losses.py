@@ -8,7 +8,7 @@ from sb3_ext.ops.jit import compiled
 
 @compiled
 def huber_loss(errors: np.ndarray, delta: float) -> tuple[np.ndarray, np.ndarray]:
-    """Of prediction − target: quadratic within ±delta and linear beyond."""
+    """Of prediction − target: ½·error² within ±delta, which may be infinite, and linear beyond."""
     slopes = np.minimum(np.maximum(errors, -delta), delta)
     return slopes * (errors - 0.5 * slopes), slopes
 

@@ -1,95 +1,140 @@
 """Actor-critic, with each of the textbook's choices of weight."""
 
+from dataclasses import KW_ONLY
 from typing import Any
 
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import GymEnv, Schedule
-from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import VecEnv
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from torch import nn
 
-from sb3_ext.common.checks import check_choice
-from sb3_ext.networks.optimizer import descend
-from sb3_ext.networks.parameters import ParameterVector
+from sb3_ext.common.arguments import with_arguments
+from sb3_ext.common.checks import check_choice, check_count, check_number
+from sb3_ext.common.extra_loss import NoExtraLoss
+from sb3_ext.common.schedules import FallingRate
+from sb3_ext.networks.actor_critic import JointTape
+from sb3_ext.networks.live import live
+from sb3_ext.networks.network import Network
+from sb3_ext.networks.q_network import last_layer, q_network
+from sb3_ext.policy_gradient import q_critic
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
-from sb3_ext.policy_gradient.episodic import EpisodicAlgorithm
-from sb3_ext.policy_gradient.networks import JointTape
-from sb3_ext.policy_gradient.q_critic import WithQCritic
+from sb3_ext.policy_gradient.episodic import EpisodeQuota
 from sb3_ext.policy_gradient.rollout import Rollout
 
 ADVANTAGES = ("td", "n_step", "return", "q", "advantage")
-#: A constant rate keeps knocking a good policy over.
-LEARNING_RATE = LinearSchedule(2e-3, 2e-5, 1.0)
 
 
-class ActorCritic(WithQCritic, EpisodicAlgorithm):
+def joint_backward(
+    agent: Any, rollout: Rollout, tape: JointTape, weights: np.ndarray, targets: np.ndarray, extra: NoExtraLoss
+) -> None:
+    """The gradient of the mean of −weight·log π − ent_coef·entropy + vf_coef·(V − target)²."""
+    distribution, errors, size = agent._actor.distribution, tape.values - targets, len(rollout)
+    ascent = distribution.score(tape.outputs, rollout.actions) * weights[:, None]
+    if agent.ent_coef:
+        ascent += agent.ent_coef * distribution.entropy_gradient(tape.outputs)
+    tape.backward(
+        extra.joined("distribution", ascent / -size), extra.joined("values", errors * (2 * agent.vf_coef / size))
+    )
+    agent.logger.record("train/value_loss", errors.dot(errors) / size * agent.value_scale**2)
+    agent._log_entropy(tape.outputs)
+
+
+def rms_prop_kwargs(agent: Any) -> dict[str, Any]:
+    """As in SB3's `A2C`."""
+    if not agent.use_rms_prop or "optimizer_class" in agent.policy_kwargs:
+        return {}
+    return {"optimizer_class": th.optim.RMSprop, "optimizer_kwargs": {"alpha": 0.99, "eps": agent.rms_prop_eps}}
+
+
+@with_arguments
+class ActorCritic(PolicyGradientAlgorithm):
     """One step for each rollout on −weight·log π − ent_coef·entropy + vf_coef·(V − target)², averaged over its steps.
 
+    :param learning_rate: a number or a schedule; None falls with the number of updates.
     :param advantage: the weight. `"td"`: r + γV(s′) − V(s). `"n_step"`: the same up to the end of the rollout.
         `"return"`: G − V(s), from one whole episode an env in place of `n_steps`. `"q"`: a learned Q(s,a).
         `"advantage"`: Q(s,a) − V(s). Q and V learn from the same n-step targets.
+    :param vf_coef: weight of the critic's loss.
+    :param use_rms_prop: RMSprop in place of Adam, unless `policy_kwargs` names an optimizer.
+    :param rms_prop_eps: its ε.
     :param max_episode_steps: where `"return"` cuts an episode, as if by a time limit.
-
-    The other arguments are those of SB3's `A2C`; `gae_lambda` shortens the n-step targets.
     """
 
-    LOG_INTERVAL = 100
-    n_episodes = 1
+    n_steps: int = 32
+    gamma: float = 0.99
+    _: KW_ONLY
+    advantage: str = "n_step"
+    gae_lambda: float = 1.0
+    ent_coef: float = 0.01
+    vf_coef: float = 0.5
+    max_grad_norm: float | None = 0.5
+    normalize_advantage: bool = False
+    use_rms_prop: bool = False
+    rms_prop_eps: float = 1e-5
+    max_episode_steps: int = 10_000
 
-    def __init__(
-        self,
-        policy: str | type[ActorCriticPolicy],
-        env: GymEnv | str | None,
-        learning_rate: float | Schedule = LEARNING_RATE,
-        n_steps: int = 32,
-        gamma: float = 0.99,
-        *,
-        advantage: str = "n_step",
-        ent_coef: float = 0.01,
-        max_grad_norm: float | None = 0.5,
-        normalize_advantage: bool = False,
-        max_episode_steps: int = 10_000,
-        **kwargs: Any,
-    ) -> None:
-        self.advantage = advantage
-        self.normalize_advantage = normalize_advantage
-        self.max_episode_steps = max_episode_steps
-        self._idle_since = {}
-        kwargs |= {"n_steps": n_steps, "gamma": gamma, "ent_coef": ent_coef, "max_grad_norm": max_grad_norm}
-        super().__init__(policy, env, learning_rate=learning_rate, **kwargs)
+    LOG_INTERVAL = 100
+    BUILT_IN = "auto_scale", "use_rms_prop", "rms_prop_eps", "_learns_q"
+    UNUSED_HOOKS = PolicyGradientAlgorithm.UNUSED_HOOKS | {"_apply_gradients": "train", "_fit_q": "extra_loss"}
+    q_net = None
+    q_values = q_critic.q_values
+    _default_policy_kwargs = rms_prop_kwargs
+
+    def _default_learning_rate(self) -> Any:
+        return FallingRate(2e-3, 1000)
+
+    @property
+    def _learns_q(self) -> bool:
+        return self.advantage in ("q", "advantage")
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
         check_choice("advantage", self.advantage, ADVANTAGES)
+        check_count("max_episode_steps", self.max_episode_steps)
+        check_number("rms_prop_eps", self.rms_prop_eps, 0, above=True)
+
+    def _idle_arguments(self) -> dict[str, str]:
+        names = ["gae_lambda"] * (self.advantage in ("td", "return")) + ["max_episode_steps"] * (
+            self.advantage != "return"
+        )
+        idle = dict.fromkeys(names, f"with advantage={self.advantage!r}")
+        return idle | ({} if rms_prop_kwargs(self) else {"rms_prop_eps": "without use_rms_prop"})
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        self._playing_since = {}
-        if self.advantage in ("q", "advantage"):
-            self._setup_q_critic()
+        if self._learns_q:
+            q_critic.add_q_critic(self)
 
-    def _fill_buffer(self, env: VecEnv, callback: BaseCallback) -> bool:
-        kind = EpisodicAlgorithm if self.advantage == "return" else PolicyGradientAlgorithm
-        return kind._fill_buffer(self, env, callback)
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer", *["q_net", "q_optimizer"] * self._learns_q], []
+
+    @live
+    def _q(self) -> tuple[Network, list[nn.Module]]:
+        return q_network(self.q_net, self.policy)  # type: ignore[arg-type]
+
+    def _value_layers(self) -> list[nn.Module]:
+        return super()._value_layers() + (last_layer(self.q_net) if self.q_net else [])
+
+    def _episode_quota(self) -> EpisodeQuota | None:
+        return EpisodeQuota(self.rollout_buffer, 1, self.max_episode_steps) if self.advantage == "return" else None
+
+    def _run_extra(self, extra: Any, trained: list[Any], observations: Any) -> NoExtraLoss:
+        if self.q_net is None:
+            return super()._run_extra(extra, trained, observations)
+        if isinstance(self.action_space, spaces.Discrete):
+            extra.offer_values("q_values", lambda: self._q(observations))
+        return extra.run([*trained, self._q.parameters], self.policy.optimizer, self.q_optimizer)
 
     def _update(self, rollout: Rollout) -> None:
-        tape, distribution = JointTape(self.policy, self._actor, self._critic, rollout.observations), self._distribution
+        tape = JointTape(self._actor, self._critic, rollout.observations, rollout.masks())
         decay = {"td": 0.0, "return": 1.0}.get(self.advantage, self.gae_lambda)
         weights, targets = self._advantages(rollout, decay, tape.values)
-        if self.q_net is not None:
-            inputs, taken = self._q_inputs(rollout.observations, rollout.actions)
+        extra = self._extra(rollout, outputs=tape.outputs, values=tape.values)
+        if self._learns_q:
+            inputs, taken = q_critic.q_inputs(self, rollout.observations, rollout.actions)
             q_tape = self._q.record(inputs)
-            weights = self._normalized(q_tape.outputs[taken] - (tape.values if self.advantage == "advantage" else 0))
-            self.logger.record("train/q_loss", self._fit_q(q_tape, taken, targets))
-
-        ascent = distribution.score(tape.outputs, rollout.actions) * weights[:, None]
-        if self.ent_coef:
-            ascent += self.ent_coef * distribution.entropy_gradient(tape.outputs)
-        errors = tape.values - targets
-        tape.backward(ascent / -len(rollout), errors * (2 * self.vf_coef / len(rollout)))
-        self._apply_gradients(tape.vectors)
-        self.logger.record("train/value_loss", errors.dot(errors) / len(rollout))
-        self.logger.record("train/entropy_loss", -float(distribution.entropy(tape.outputs).sum()) / len(rollout))
-
-    def _apply_gradients(self, vectors: list[ParameterVector]) -> None:
-        descend(self.policy.optimizer, vectors, self.max_grad_norm)
+            learned = q_tape.outputs[taken] - (tape.values if self.advantage == "advantage" else 0)
+            weights = self._normalized(rollout.edits.get("advantages", learned))
+            q_critic.fit_q(self, q_tape, taken, targets, extra)
+        joint_backward(self, rollout, tape, weights, targets, extra)
+        extra.descend(self.policy.optimizer, tape.vectors, self.max_grad_norm)

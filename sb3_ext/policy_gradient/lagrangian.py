@@ -1,56 +1,40 @@
 """Policy gradient under a KL constraint, by dual gradient descent."""
 
-from typing import Any
+from dataclasses import KW_ONLY
 
 import numpy as np
-from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
+from sb3_ext.common.arguments import with_arguments
 from sb3_ext.common.checks import check_count, check_number, check_schedule
 from sb3_ext.common.observations import select
-from sb3_ext.networks.optimizer import descend
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
 from sb3_ext.policy_gradient.rollout import Rollout
 
 
+@with_arguments
 class LagrangianPG(PolicyGradientAlgorithm):
     """Ascends E[ρA] − λ(KL − target_kl) on each rollout, then sets λ ← max(0, λ + α(KL − target_kl)).
 
+    :param batch_size: size of the minibatches.
+    :param n_epochs: passes over each rollout, by the actor and by the critic.
     :param target_kl: the mean KL wanted between the policies before and after a rollout; a number or a schedule.
     :param dual_learning_rate: α.
     :param multiplier: λ at first. The attribute of this name follows it.
-    :param n_epochs: passes over each rollout, in minibatches of `batch_size`, by the actor and by the critic.
-
-    The other arguments are those of SB3's `PPO`.
     """
 
-    def __init__(
-        self,
-        policy: str | type[ActorCriticPolicy],
-        env: GymEnv | str | None,
-        learning_rate: float | Schedule = 1e-3,
-        n_steps: int = 1024,
-        batch_size: int = 128,
-        n_epochs: int = 10,
-        gamma: float = 0.99,
-        gae_lambda: float = 0.95,
-        *,
-        target_kl: float | Schedule = 0.01,
-        dual_learning_rate: float = 10.0,
-        multiplier: float = 1.0,
-        normalize_advantage: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        self.batch_size = batch_size
-        self.n_epochs = n_epochs
-        self.target_kl = target_kl
-        self.dual_learning_rate = dual_learning_rate
-        self.multiplier = multiplier
-        self.normalize_advantage = normalize_advantage
-        super().__init__(
-            policy, env, learning_rate=learning_rate, n_steps=n_steps, gamma=gamma, gae_lambda=gae_lambda, **kwargs
-        )
+    learning_rate: float | Schedule = 1e-3  # type: ignore[assignment]
+    n_steps: int = 1024
+    batch_size: int = 128
+    n_epochs: int = 10
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
+    _: KW_ONLY
+    target_kl: float | Schedule = 0.01
+    dual_learning_rate: float = 10.0
+    multiplier: float = 1.0
+    ent_coef: float = 0.0
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -62,24 +46,25 @@ class LagrangianPG(PolicyGradientAlgorithm):
 
     def _update(self, rollout: Rollout) -> None:
         advantages, value_targets = self._advantages(rollout, self.gae_lambda)
-        actor, distribution = self._actor, self._distribution
-        old = actor(rollout.observations)
+        actor, distribution = self._actor, self._actor.distribution
+        old = actor(rollout.observations, rollout.masks())
         old_log_probs = distribution.log_prob(old, rollout.actions)
 
         for rows in self._minibatches(len(rollout), self.n_epochs, self.batch_size):
-            tape, actions = actor.record(select(rollout.observations, rows)), rollout.actions[rows]
+            tape, actions = actor.record(select(rollout.observations, rows), rollout.masks(rows)), rollout.actions[rows]
             ratios = np.exp(np.minimum(distribution.log_prob(tape.outputs, actions) - old_log_probs[rows], 20))
             ascent = distribution.score(tape.outputs, actions) * (ratios * advantages[rows])[:, None]
             ascent -= self.multiplier * distribution.kl_gradient(old[rows], tape.outputs)
             if self.ent_coef:
                 ascent += self.ent_coef * distribution.entropy_gradient(tape.outputs)
-            tape.backward(ascent / -len(rows))
-            descend(self.policy.optimizer, [actor.parameters], self.max_grad_norm)
+            extra = self._extra(rollout, rows, tape.outputs)
+            tape.backward(extra.joined("distribution", ascent / -len(rows)))
+            extra.descend(self.policy.optimizer, [actor.parameters], self.max_grad_norm)
 
-        kl = float(distribution.kl(old, actor(rollout.observations)).mean())
+        kl = float(distribution.kl(old, actor(rollout.observations, rollout.masks())).mean())
         target_kl = FloatSchedule(self.target_kl)(self._current_progress_remaining)
         self.multiplier = max(0.0, self.multiplier + self.dual_learning_rate * (kl - target_kl))
         self.logger.record("train/kl_divergence", kl)
         self.logger.record("train/multiplier", self.multiplier)
-        self.logger.record("train/entropy_loss", -float(distribution.entropy(old).mean()))
-        self._fit_critic(rollout.observations, value_targets, self.n_epochs, self.batch_size)
+        self._log_entropy(old)
+        self._fit_critic(rollout, value_targets, self.n_epochs, self.batch_size)

@@ -1,14 +1,11 @@
 """Natural policy gradient (Kakade 2001)."""
 
-from typing import Any
-
 import numpy as np
-import torch as th
 from scipy.linalg.blas import dsyrk
-from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
+from sb3_ext.common.arguments import with_arguments
 from sb3_ext.common.checks import check_choice, check_count, check_memory, check_number, check_schedule
 from sb3_ext.common.observations import select
 from sb3_ext.networks.network import Observations
@@ -27,67 +24,33 @@ def _finite(vector: np.ndarray) -> np.ndarray:
     return vector
 
 
+@with_arguments
 class NPG(PolicyGradientAlgorithm):
     """Solves (F + damping·I) x = g, then steps θ += sqrt(2·target_kl / xᵀFx)·x. There is no line search.
 
     :param learning_rate: the critic's. The actor's step is set by `target_kl`.
-    :param n_steps: steps from each env for an update.
     :param batch_size: size of the critic's minibatches.
     :param target_kl: mean KL between the policies before and after a step; a number or a schedule.
     :param solver: `"cg"` for conjugate gradient, or `"exact"` to build F (at most 10,000 actor parameters).
     :param cg_max_steps: iterations of conjugate gradient.
     :param cg_damping: added to the diagonal of F, by both solvers.
     :param n_critic_updates: passes of the critic over each rollout.
-    :param normalize_advantage: give the advantages of a rollout mean 0 and deviation 1.
-
-    The other arguments are SB3's.
+    :param max_grad_norm: clip the critic's gradient to this norm; None does not clip.
     """
 
-    def __init__(
-        self,
-        policy: str | type[ActorCriticPolicy],
-        env: GymEnv | str | None,
-        learning_rate: float | Schedule = 1e-3,
-        n_steps: int = 2048,
-        batch_size: int = 128,
-        gamma: float = 0.99,
-        gae_lambda: float = 0.95,
-        target_kl: float | Schedule = 0.01,
-        solver: str = "cg",
-        cg_max_steps: int = 15,
-        cg_damping: float = 0.1,
-        n_critic_updates: int = 10,
-        normalize_advantage: bool = True,
-        stats_window_size: int = 100,
-        tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
-        verbose: int = 0,
-        seed: int | None = None,
-        device: th.device | str = "auto",
-        _init_setup_model: bool = True,
-    ) -> None:
-        self.batch_size = batch_size
-        self.target_kl = target_kl
-        self.solver = solver
-        self.cg_max_steps = cg_max_steps
-        self.cg_damping = cg_damping
-        self.n_critic_updates = n_critic_updates
-        self.normalize_advantage = normalize_advantage
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-        )
+    learning_rate: float | Schedule = 1e-3  # type: ignore[assignment]
+    n_steps: int = 2048
+    batch_size: int = 128
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
+    target_kl: float | Schedule = 0.01
+    solver: str = "cg"
+    cg_max_steps: int = 15
+    cg_damping: float = 0.1
+    n_critic_updates: int = 10
+
+    def _idle_arguments(self) -> dict[str, str]:
+        return {"cg_max_steps": "with solver='exact'"} if self.solver == "exact" else {}
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -110,11 +73,13 @@ class NPG(PolicyGradientAlgorithm):
 
     def _update(self, rollout: Rollout) -> None:
         advantages, value_targets = self._advantages(rollout, self.gae_lambda)
-        actor, distribution = self._actor, self._distribution
-        tape = actor.record(rollout.observations)
-        old = tape.outputs
+        actor, distribution = self._actor, self._actor.distribution
+        tape = actor.record(rollout.observations, rollout.masks())
+        old, extra = tape.outputs, self._extra(rollout, outputs=tape.outputs)
         weighted_scores = distribution.score(old, rollout.actions) * advantages[:, None]
-        gradient = _finite(tape.pull_back(weighted_scores) / len(rollout))
+        tape.backward(extra.joined("distribution", weighted_scores / -len(rollout)))
+        extra.add_to([actor.parameters])
+        gradient = _finite(-actor.parameters.copy_of_gradient())
         output_fisher = distribution.fisher(old)
 
         def fisher(vector: np.ndarray) -> np.ndarray:
@@ -127,17 +92,17 @@ class NPG(PolicyGradientAlgorithm):
         target_kl = FloatSchedule(self.target_kl)(self._current_progress_remaining)
         actor.parameters.move(_finite(kl_normalized_step(fisher, direction, target_kl)))
 
-        new = actor(rollout.observations)
+        new = actor(rollout.observations, rollout.masks())
         ratios = np.exp(distribution.log_prob(new, rollout.actions) - distribution.log_prob(old, rollout.actions))
         self.logger.record("train/kl_divergence", float(distribution.kl(old, new).mean()))
         self.logger.record("train/policy_objective", float(np.mean(ratios * advantages)))
-        self.logger.record("train/entropy_loss", -float(distribution.entropy(old).mean()))
-        self._fit_critic(rollout.observations, value_targets, self.n_critic_updates, self.batch_size)
+        self._log_entropy(old)
+        self._fit_critic(rollout, value_targets, self.n_critic_updates, self.batch_size)
 
     def _fisher_matrix(self, observations: Observations, outputs: np.ndarray) -> np.ndarray:
         """F = mean over states of JᵀMJ, with M the Fisher matrix in the outputs. Only the upper triangle is filled."""
         actor, (n_states, n_outputs) = self._actor, outputs.shape
-        output_fisher = self._distribution.fisher(outputs.astype(np.float64))
+        output_fisher = actor.distribution.fisher(outputs.astype(np.float64))
         matrix = np.zeros((actor.parameters.size,) * 2, order="F")
         rows = []
         columns = np.stack([output_fisher(np.broadcast_to(unit, outputs.shape)) for unit in np.eye(n_outputs)], axis=1)

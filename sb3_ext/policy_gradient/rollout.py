@@ -1,24 +1,43 @@
 """Steps as they were collected, and the same steps in order of episode."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
 
 from sb3_ext.common.observations import apply, join, select
 from sb3_ext.networks.network import Observations
+from sb3_ext.networks.torch_network import as_tensors
+from sb3_ext.ops.returns import generalized_advantages
+
+_ESTIMATES = "values", "log_probs", "advantages", "returns"
+
+
+class Step(NamedTuple):
+    """One step of every env, as `extra_columns` gets it."""
+
+    observations: Observations
+    actions: np.ndarray
+    rewards: np.ndarray
+    dones: np.ndarray
+    infos: list[dict[str, Any]]
 
 
 @dataclass
 class Rollout:
-    """`[N]` steps. Each *stretch*, an unbroken piece of one episode, is contiguous.
+    """`[N]` steps in scaled units. Each *stretch*, an unbroken piece of one episode, is contiguous.
 
     :param ends: true at the last step of each stretch.
     :param cuts: the steps at which a stretch ends though its episode did not terminate.
     :param cut_observations: the states that those steps reached.
+    :param columns: `action_masks` if the env has them, and the user's own columns.
+    :param edits: those of the buffer's estimates that a user's code has changed.
     """
 
     observations: Observations
@@ -27,9 +46,14 @@ class Rollout:
     ends: np.ndarray
     cuts: np.ndarray
     cut_observations: Observations | None
+    columns: dict[str, np.ndarray] = field(default_factory=dict)
+    edits: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rewards)
+
+    def masks(self, rows: Any = slice(None)) -> np.ndarray | None:
+        return self.columns["action_masks"][rows] if "action_masks" in self.columns else None
 
     @classmethod
     def joined(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
@@ -42,39 +66,57 @@ class Rollout:
             np.concatenate([one.ends for one in rollouts]),
             np.concatenate([one.cuts + offset for one, offset in zip(rollouts, offsets, strict=False)]),
             join(reached, np.concatenate) if reached else None,
+            join([one.columns for one in rollouts], np.concatenate),  # type: ignore[arg-type]
         )
 
     def part(self, steps: slice) -> "Rollout":
         """Some whole stretches."""
         inside = (steps.start <= self.cuts) & (self.cuts < steps.stop)
         reached = select(self.cut_observations, inside) if self.cut_observations is not None and inside.any() else None
-        columns = self.actions[steps], self.rewards[steps], self.ends[steps]
-        return Rollout(select(self.observations, steps), *columns, self.cuts[inside] - steps.start, reached)
+        fields = select(self.observations, steps), self.actions[steps], self.rewards[steps], self.ends[steps]
+        return Rollout(*fields, self.cuts[inside] - steps.start, reached, select(self.columns, steps))
 
     def stretches(self) -> list[slice]:
         return [slice(*bounds) for bounds in pairwise([0, *(self.ends.nonzero()[0] + 1).tolist()])]
 
 
+class _Samples(RolloutBufferSamples):
+    """Has the extra columns as attributes too."""
+
+
+class _DictSamples(DictRolloutBufferSamples):
+    """Has the extra columns as attributes too."""
+
+
 class StepBuffer(RolloutBuffer):
     """Takes any number of steps, at the cost of a list append each.
 
-    After `finish`, `observations`, `actions` and `rewards` are `[steps, n_envs, ...]` arrays as in SB3, which a
-    callback may read or edit in `on_rollout_end`.
+    From `on_rollout_end` on it has SB3's `[steps, n_envs, ...]` arrays in the env's units, and any extra columns.
+    `values`, `log_probs`, `advantages` and `returns` are worked out when first read.
     """
 
-    def __init__(self, buffer_size: int, observation_space: Any, action_space: Any, n_envs: int, **_: Any) -> None:
+    #: The names that no extra column may have.
+    TAKEN = frozenset([*_ESTIMATES, *dir(RolloutBuffer), "action_masks", "distribution", "q_values", "pos", "full"])
+
+    def __init__(self, buffer_size: int, observation_space: Any, action_space: Any, device: Any, n_envs: int) -> None:
         self.observation_space, self.action_space, self.n_envs = observation_space, action_space, n_envs
+        self.obs_shape, self.action_dim = get_obs_shape(observation_space), get_action_dim(action_space)  # type: ignore[assignment]
+        self.buffer_size, self.device, self._names = buffer_size, device, []  # type: ignore[var-annotated]
         self.reset()
 
     def reset(self) -> None:
-        self._steps: list[tuple[Any, np.ndarray, np.ndarray]] = []
+        for name in (*_ESTIMATES, *self._names):
+            vars(self).pop(name, None)
+        self._steps: list[dict[str, Any]] = []
         self._endings: dict[tuple[int, int], Any] = {}
         self._dropped: list[tuple[int, int, int]] = []
+        self._as_estimated: dict[str, np.ndarray] = {}
+        self._final_values: np.ndarray | None = None
         self.pos, self.full = 0, False
 
-    def append(self, observations: Any, actions: np.ndarray, rewards: np.ndarray) -> None:
-        # Copied, since a VecEnv may write its next results into the same arrays.
-        self._steps.append((apply(np.ndarray.copy, observations), actions, rewards.copy()))
+    def append(self, step: dict[str, Any], reached: Observations) -> None:
+        self._steps.append(step)
+        self._reached = reached
         self.pos += 1
 
     def end_stretch(self, env_index: int, cut_observation: Any | None) -> None:
@@ -82,31 +124,112 @@ class StepBuffer(RolloutBuffer):
         reached = None if cut_observation is None else apply(np.array, cut_observation)
         self._endings.setdefault((env_index, self.pos - 1), reached)
 
+    def cut(self, env_indices: Any) -> None:
+        """End these envs' stretches where they stand."""
+        for index in env_indices if self._steps else ():
+            self.end_stretch(index, select(self._reached, index))
+
     def drop(self, env_index: int, start: int) -> None:
         """Leave an env's steps, from `start` to the newest, out of the rollout."""
         self._dropped.append((env_index, start, self.pos))
 
-    def finish(self) -> None:
-        observations, actions, rewards = zip(*self._steps, strict=True)
-        self.observations = join(observations)  # type: ignore[assignment]
-        self.actions, self.rewards = np.array(actions), np.array(rewards, np.float64)
+    def finish(self, agent: Any) -> None:
+        self._agent, self.gamma, self.gae_lambda = agent, agent.gamma, agent.gae_lambda
+        self._names, shape = list(self._steps[0]), (self.pos, self.n_envs)
+        columns: Any = {name: join([step[name] for step in self._steps]) for name in self._names}
+        columns["observations"] = apply(
+            lambda part: part.reshape(*shape, *part.shape[2:] or [1]), columns["observations"]
+        )
+        columns["actions"] = agent._actor.unscaled(columns["actions"].reshape(*shape, -1))
+        columns["rewards"], columns["episode_starts"] = (
+            columns["rewards"].astype(float),
+            columns["episode_starts"].astype("f"),
+        )
+        vars(self).update(columns)
         self.buffer_size, self.full, self._steps = self.pos, True, []
-
-    def rollout(self) -> Rollout:
         kept = np.ones((self.n_envs, self.pos), bool)
         for env_index, start, stop in self._dropped:
             kept[env_index, start:stop] = False
-        envs, steps = kept.nonzero()
+        #: Of the steps that count, in order of episode.
+        self._places = kept.nonzero()[::-1]
         rows = kept.cumsum().reshape(kept.shape) - 1
-        endings = {int(rows[place]): reached for place, reached in self._endings.items() if kept[place]}
-        ends = np.zeros(len(steps), bool)
-        ends[list(endings)] = True
-        cuts = {row: reached for row, reached in endings.items() if reached is not None}
+        self._ends = {int(rows[place]): reached for place, reached in self._endings.items() if kept[place]}
+
+    def _observations(self) -> Observations:
+        def shaped(part: np.ndarray, space: spaces.Space) -> np.ndarray:
+            return part[self._places].reshape(-1, *space.shape or ())
+
+        space: Any = self.observation_space
+        if isinstance(self.observations, dict):
+            return {key: shaped(part, space[key]) for key, part in self.observations.items()}
+        return shaped(self.observations, space)
+
+    def rollout(self) -> Rollout:
+        places, scale, actions = self._places, self._agent.value_scale, self.actions[self._places]
+        ends = np.zeros(len(actions), bool)
+        ends[list(self._ends)] = True
+        cuts = {row: reached for row, reached in self._ends.items() if reached is not None}
+        estimates = {name: vars(self)[name] for name in _ESTIMATES if name in vars(self)}
         return Rollout(
-            select(self.observations, (steps, envs)),
-            self.actions[steps, envs],
-            self.rewards[steps, envs],
+            self._observations(),
+            actions[:, 0] if isinstance(self.action_space, spaces.Discrete) else self._agent._actor.scaled(actions),
+            self.rewards[places] / scale,
             ends,
             np.array(list(cuts), np.int64),
             join(list(cuts.values())) if cuts else None,
+            {name: vars(self)[name][places] for name in self._names[4:]},
+            {
+                name: np.reshape(array, self.rewards.shape)[places].astype(float) / scale
+                for name, array in estimates.items()
+                if not np.array_equal(array, self._as_estimated.get(name))  # type: ignore[arg-type]
+            },
         )
+
+    def _keep(self, **estimates: np.ndarray) -> None:
+        for name, flat in estimates.items():
+            array = self._as_estimated[name] = np.zeros(self.rewards.shape, np.float32)
+            array[self._places] = flat
+            vars(self).setdefault(name, array.copy())
+
+    def estimate(self) -> None:
+        """Work out what depends on the weights, before they change."""
+        if self._final_values is None:
+            values, self._final_values, log_probs = self._agent._estimates(self.rollout())
+            self._keep(values=values, log_probs=log_probs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _ESTIMATES or not vars(self).get("full"):
+            late = " Its arrays exist from on_rollout_end on." if not vars(self).get("full") else ""
+            raise AttributeError(f"The rollout buffer has no {name}.{late}")
+        self.estimate()
+        if name not in vars(self):
+            values, ends = self.values[self._places].astype(float), self.rollout().ends
+            settings: Any = self._final_values, ends, self.gamma, self.gae_lambda
+            advantages = generalized_advantages(self.rewards[self._places], values, *settings)
+            self._keep(advantages=advantages, returns=advantages + values)
+        return vars(self)[name]
+
+    def compute_returns_and_advantage(self, last_values: Any = None, dones: Any = None) -> None:
+        """From the present `rewards`, when they are next read. The buffer knows how each episode ended."""
+        for name in ("advantages", "returns"):
+            vars(self).pop(name, None)
+
+    def get(self, batch_size: int | None = None, with_masks: bool = False) -> Iterator[Any]:  # type: ignore[override]
+        """SB3's shuffled minibatches, with the extra columns as further attributes.
+
+        :param with_masks: says that the caller applies `action_masks`, under which `old_log_prob` was taken.
+        """
+        if "action_masks" in self._names and not with_masks:
+            raise ValueError(
+                "These actions were drawn under masks, which policy.evaluate_actions does not know. Call "
+                "get(batch_size, with_masks=True) and apply each minibatch's action_masks, or pass use_masks=False."
+            )
+        order = np.random.permutation(len(self._places[0]))
+        size, kind = batch_size or len(order), _DictSamples if isinstance(self.observations, dict) else _Samples
+        for start in range(0, len(order), size):
+            places = tuple(axis[order[start : start + size]] for axis in self._places)
+            tensor: Callable[[Any], Any] = lambda array, at=places: as_tensors(select(array, at), self.device)  # type: ignore[misc]  # noqa: E731
+            estimates = (tensor(getattr(self, name)) for name in _ESTIMATES)
+            samples = kind(tensor(self.observations), tensor(self.actions).float(), *estimates)
+            vars(samples).update({name: tensor(getattr(self, name)) for name in self._names[4:]})
+            yield samples

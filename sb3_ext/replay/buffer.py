@@ -12,9 +12,13 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.common.checks import FORMAT_VERSION, check_memory, observation_bytes
+from sb3_ext.common.masks import choice_sizes
 from sb3_ext.common.observations import apply
+from sb3_ext.data.transitions import Transitions
 from sb3_ext.networks.network import Observations
 from sb3_ext.networks.torch_network import as_tensors
+from sb3_ext.ops.joint_actions import combinations, joint_masks
+from sb3_ext.ops.returns import n_step_returns
 from sb3_ext.replay.storage import STEP, Storage
 from sb3_ext.replay.sum_tree import SumTree
 
@@ -35,11 +39,16 @@ class Windows(NamedTuple):
 
 
 class WindowBuffer(ReplayBuffer):
-    """A ring of `buffer_size` transitions with Discrete actions, plus permanent ones, sampled as windows.
+    """A ring of `buffer_size` transitions with discrete actions, plus permanent ones, sampled as windows.
 
     It holds raw observations and rewards; a `VecNormalize` is applied on sampling. Each observation is stored once and
-    time limits are always handled, so `optimize_memory_usage` has nothing left to switch.
+    time limits are always handled, so `optimize_memory_usage` has nothing left to switch. A MultiDiscrete action is held
+    as the number of its combination.
     """
+
+    #: The `n_steps` and `gamma` of `sample`, which the agent sets.
+    horizon = 1, 1.0
+    obeys_masks = True
 
     def __init__(
         self,
@@ -88,6 +97,11 @@ class WindowBuffer(ReplayBuffer):
     def _field(self, name: str) -> np.ndarray:
         return self._by_row(self.storage.steps[name])
 
+    def _numbered(self, actions: np.ndarray, count: int) -> np.ndarray:
+        if actions.size == count:
+            return actions.reshape(-1)
+        return np.ravel_multi_index(tuple(actions.reshape(count, -1).T), choice_sizes(self.action_space))
+
     def add(
         self,
         obs: Any,
@@ -107,7 +121,7 @@ class WindowBuffer(ReplayBuffer):
         :param keep: false for an env whose transition is to be left out.
         """
         steps = np.zeros(len(infos), STEP)
-        action, whole = np.asarray(action).reshape(-1), getattr(probability, "ndim", 0) == 2
+        action, whole = self._numbered(np.asarray(action), len(infos)), getattr(probability, "ndim", 0) == 2
         steps["action"], steps["reward"] = action, reward
         steps["probability"] = probability[np.arange(len(action)), action] if whole else probability
         if np.count_nonzero(done):
@@ -134,6 +148,18 @@ class WindowBuffer(ReplayBuffer):
             masses, self._tree = self._tree.masses, SumTree(len(self.storage.steps))
             self._tree.assign(masses.nonzero()[0], masses[masses > 0])
         self._admit(slots, masks)
+
+    def add_demonstrations(self, demonstrated: Transitions) -> None:
+        """For good."""
+        episodes, ends = demonstrated.episodes, demonstrated.ends
+        if episodes[0].rewards is None:
+            raise ValueError("These demonstrations have no rewards, and Q-learning needs them for its targets")
+        steps = np.zeros(len(demonstrated.actions), STEP)
+        steps["action"], steps["probability"] = self._numbered(demonstrated.actions, len(steps)), 1
+        steps["reward"] = np.concatenate([episode.rewards for episode in episodes])
+        steps["terminated"][ends] = [episode.terminations[-1] for episode in episodes]
+        steps["truncated"][ends] = ~steps["terminated"][ends]
+        self.add_permanent(steps, demonstrated.observations, ends, demonstrated.finals, demonstrated.masks)
 
     def _admit(self, slots: np.ndarray, masks: np.ndarray | None) -> None:
         if masks is not None and self._illegal is None:
@@ -162,22 +188,34 @@ class WindowBuffer(ReplayBuffer):
         self._tree.assign(slots, masses)
         self._top_mass = max(self._top_mass, masses.item(masses.argmax()))
 
-    def draw(self, batch_size: int, beta: float = 1.0) -> tuple[np.ndarray, np.ndarray | None]:
-        """Random slots and, if prioritized, their weights (N·P)^−β over the largest in the batch."""
+    def draw(self, batch_size: int, beta: float | None = 1.0) -> tuple[np.ndarray, np.ndarray | None]:
+        """Random slots and, if prioritized, their weights: (N·P)^−β over the largest in the batch.
+
+        With `beta=None` they are exactly 1/(N·P), which leaves every expectation as under uniform sampling.
+        """
+        n_used = self.storage.n_filled + self.storage.n_permanent
+        if self._tree is None or not n_used:
+            return self._draw_uniformly(batch_size), None
+        slots, masses = self._tree.draw(batch_size)
+        return slots, self._tree.total / n_used / masses if beta is None else (masses[masses.argmin()] / masses) ** beta
+
+    def _draw_uniformly(self, batch_size: int) -> np.ndarray:
         n_filled, n_permanent = self.storage.n_filled, self.storage.n_permanent
         if n_filled + n_permanent == 0:
             raise ValueError("The replay buffer is empty")
-        if self._tree is not None:
-            slots, masses = self._tree.draw(batch_size)
-            return slots, (masses[masses.argmin()] / masses) ** beta
         slots = (np.random.random(batch_size) * (n_filled + n_permanent)).astype(np.int64)
         if n_permanent:
             slots[slots >= n_filled] += self.storage.capacity - n_filled
-        return slots, None
+        return slots
 
-    def windows(self, starts: np.ndarray, size: int, env: VecNormalize | None = None) -> Windows:
+    def windows(self, starts: np.ndarray, size: int, env: VecNormalize | None = None, scale: float = 1.0) -> Windows:
+        """:param scale: divides the rewards."""
         windows = Windows(*self.storage.follow(starts, size))
-        return windows if env is None else windows._replace(rewards=env.normalize_reward(windows.rewards))
+        if env is not None:
+            windows.rewards[:] = env.normalize_reward(windows.rewards)
+        if scale != 1:
+            np.divide(windows.rewards, scale, windows.rewards)
+        return windows
 
     def observations_at(self, places: np.ndarray, env: VecNormalize | None = None) -> Observations:
         """The observations at `slots` or `successors` of windows, as one flat batch."""
@@ -186,18 +224,36 @@ class WindowBuffer(ReplayBuffer):
 
     def masks_at(self, slots: np.ndarray, after: bool) -> np.ndarray | None:
         """The legal actions before or after the steps in `slots`, as one flat batch; None if all are legal."""
-        return None if self._illegal is None else ~self._illegal[slots.ravel(), int(after)]
+        if self._illegal is None or not self.obeys_masks:
+            return None
+        return joint_masks(~self._illegal[slots.ravel(), int(after)], tuple(choice_sizes(self.action_space)))
 
     def is_permanent(self, slots: np.ndarray) -> np.ndarray:
         return slots >= self.storage.capacity
 
+    def as_columns(self) -> dict[str, Any]:
+        """Every step, with those of an episode together, for `Demonstrations.from_replay_buffer`."""
+        slots = self.storage.in_order_of_episode()
+        steps, space = self.storage.steps[slots], self.action_space
+        columns = {"actions": steps["action"], "rewards": steps["reward"], "terminations": steps["terminated"]}
+        columns["truncations"] = (steps["successor"] < 0) & ~steps["terminated"]
+        if isinstance(space, spaces.MultiDiscrete):
+            columns["actions"] = combinations(tuple(choice_sizes(space)))[steps["action"]]
+        if self._illegal is not None:
+            columns["action_masks"], columns["next_action_masks"] = ~self._illegal[slots].swapaxes(0, 1)
+        places = {"observations": slots, "next_observations": steps["successor"]}
+        return columns | {name: self.observations_at(where) for name, where in places.items()}
+
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        """Single transitions as tensors, as from SB3's buffers."""
-        windows = self.windows(self.draw(batch_size)[0], 1, env)
+        """Uniform transitions as tensors, as from SB3's buffers: of `n_steps` steps, with `discounts`, if that is over 1."""
+        n_steps, gamma = self.horizon
+        windows = self.windows(self._draw_uniformly(batch_size), n_steps, env)
+        returns = n_step_returns(windows.rewards, windows.lengths, windows.terminated, gamma, n_steps)[0]
         before, after = (
             apply(lambda part: part.reshape(batch_size, *part.shape[1:] or (1,)), self.observations_at(places, env))
-            for places in (windows.slots, windows.successors)
+            for places in (windows.slots[:, 0], windows.successors[:, -1])
         )
-        fields = before, windows.actions, after, windows.terminated[:, None].astype(np.float32), windows.rewards
+        fields = [before, windows.actions[:, :1], after, windows.terminated[:, None].astype(float), returns[:, None]]
+        fields += [gamma ** windows.lengths[:, None]] * (n_steps > 1)
         kind = DictReplayBufferSamples if isinstance(before, dict) else ReplayBufferSamples
         return kind(*(as_tensors(field, self.device) for field in fields))

@@ -43,6 +43,10 @@ class SumTree:
     def masses(self) -> np.ndarray:
         return self._nodes[len(self._nodes) // 2 :][: self.size]
 
+    @property
+    def total(self) -> float:
+        return self._nodes.item(1)
+
     def assign(self, slots: np.ndarray, masses: np.ndarray) -> None:
         _assign(self._nodes, slots, masses)
 

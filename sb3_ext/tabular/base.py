@@ -8,8 +8,8 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_ext.common.agent import Agent
 from sb3_ext.common.checks import check_number
+from sb3_ext.common.legacy import Agent
 from sb3_ext.tabular.policy import TabularPolicy
 
 

@@ -11,9 +11,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
-from sb3_ext.common.agent import Collector
 from sb3_ext.common.checks import check_number, check_schedule
-from sb3_ext.common.masks import MaskTracker
+from sb3_ext.common.legacy import Collector
+from sb3_ext.common.legacy_masks import MaskTracker
 from sb3_ext.common.quiet_callbacks import count_skipped, quiet_steps, watches_every_step
 from sb3_ext.tabular import rules
 from sb3_ext.tabular.base import TabularAlgorithm

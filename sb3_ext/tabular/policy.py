@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_ext.common.checks import check_memory, check_zero_based
-from sb3_ext.common.masks import as_masks
+from sb3_ext.common.legacy_masks import as_masks
 from sb3_ext.ops.exploration import draw, epsilon_greedy_probabilities, greedy
 
 

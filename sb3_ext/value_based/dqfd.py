@@ -1,16 +1,18 @@
 """Deep Q-learning from demonstrations (Hester et al. 2018)."""
 
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq
+from stable_baselines3.common.type_aliases import MaybeCallback, TrainFreq
 from stable_baselines3.common.utils import configure_logger
-from stable_baselines3.dqn.policies import DQNPolicy
 from tqdm import tqdm
 
+from sb3_ext.common import interrupts
+from sb3_ext.common.arguments import Given, with_arguments
 from sb3_ext.common.checks import check_count, check_number
-from sb3_ext.data.demonstrations import Demonstrations, as_demonstrations
+from sb3_ext.data.demonstrations import as_demonstrations
 from sb3_ext.data.transitions import Transitions
 from sb3_ext.networks.network import Network
 from sb3_ext.networks.parameters import ParameterVector
@@ -22,73 +24,45 @@ from sb3_ext.value_based.base import ValueBasedAlgorithm
 DEMONSTRATION_BONUS, AGENT_BONUS = 1.0, 0.001
 
 
+@with_arguments
 class DQfD(ValueBasedAlgorithm):
     """Minimises J_1-step + λ1·J_n-step + λ2·J_E + λ3·J_L2 over demonstrations, and then over its own steps as well.
 
     :param demonstrations: a `Demonstrations`, or what `Demonstrations.load` takes. They are saved with the model.
     :param pretrain_steps: updates on the demonstrations alone, before the first step in the env.
-    :param margin: by how much J_E wants the demonstrated action's value to lead.
+    :param margin: by how much J_E wants the demonstrated action's value to lead, in units of `value_scale`.
     :param n_step_weight: λ1.
     :param margin_weight: λ2.
     :param l2_weight: λ3, the weight of the sum of squared parameters.
-
-    The other arguments are those of `ValueBasedAlgorithm`.
     """
 
-    # Large steps are what lets it leave the demonstrator's habits behind.
-    PEAK_LEARNING_RATE = 1e-2
+    learning_starts: int = 0
+    train_freq: Given[int | tuple[int, str], Any] = 1  # type: ignore[assignment]
+    n_steps: int = 10
+    target_update_interval: int = 500
+    exploration_initial_eps: float = 0.01  # type: ignore[assignment]
+    exploration_final_eps: float = 0.01  # type: ignore[assignment]
+    _: KW_ONLY
+    demonstrations: Any = None
+    pretrain_steps: int = 10_000
+    margin: float = 0.05
+    n_step_weight: float = 1.0
+    margin_weight: float = 0.05
+    l2_weight: float = 1e-7
+    double: bool = True
+    dueling: bool = True
+    prioritized: bool = True
+    priority_alpha: float = 0.4
 
-    def __init__(
-        self,
-        policy: str | type[DQNPolicy],
-        env: GymEnv | str | None,
-        *,
-        demonstrations: Any = None,
-        pretrain_steps: int = 10_000,
-        margin: float = 0.8,
-        n_step_weight: float = 1.0,
-        margin_weight: float = 1.0,
-        l2_weight: float = 1e-5,
-        n_steps: int = 10,
-        learning_starts: int = 0,
-        train_freq: int | tuple[int, str] = 1,
-        target_update_interval: int = 500,
-        exploration_initial_eps: float = 0.01,
-        exploration_final_eps: float = 0.01,
-        double: bool = True,
-        dueling: bool = True,
-        prioritized: bool = True,
-        priority_alpha: float = 0.4,
-        priority_beta: float = 0.6,
-        **kwargs: Any,
-    ) -> None:
-        if kwargs.get("_init_setup_model", True):
-            demonstrations = as_demonstrations(demonstrations)
-        self.demonstrations: Demonstrations | None = demonstrations
-        self.pretrain_steps = pretrain_steps
-        self.margin = margin
-        self.n_step_weight = n_step_weight
-        self.margin_weight = margin_weight
-        self.l2_weight = l2_weight
+    # Large steps are what lets it leave the demonstrator's habits behind.
+    PEAK_LEARNING_RATE, RATE_HALF_LIFE = 3e-3, 5000
+
+    def __post_init__(self, _init_setup_model: bool) -> None:
+        if _init_setup_model:
+            self.demonstrations = as_demonstrations(self.demonstrations)
         self._time_limit: int | None = None
-        self._pretrained = False
-        self._n_pretraining_updates = 0
-        super().__init__(
-            policy,
-            env,
-            n_steps=n_steps,
-            learning_starts=learning_starts,
-            train_freq=train_freq,
-            target_update_interval=target_update_interval,
-            exploration_initial_eps=exploration_initial_eps,
-            exploration_final_eps=exploration_final_eps,
-            double=double,
-            dueling=dueling,
-            prioritized=prioritized,
-            priority_alpha=priority_alpha,
-            priority_beta=priority_beta,
-            **kwargs,
-        )
+        self._pretrained, self._n_pretraining_updates = False, 0
+        super().__post_init__(_init_setup_model)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -100,9 +74,8 @@ class DQfD(ValueBasedAlgorithm):
         self.demonstrations = as_demonstrations(self.demonstrations)
         if self.env is not None and self.env.has_attr("spec") and (spec := self.env.get_attr("spec", 0)[0]):
             self._time_limit = spec.max_episode_steps
-        return Transitions.of(
-            self.demonstrations.with_time_limit(self._time_limit), self.observation_space, self.action_space
-        )
+        episodes = self.demonstrations.with_time_limit(self._time_limit)
+        return Transitions.of(episodes, self.observation_space, self.action_space, use_masks=self.use_masks)
 
     def _prepare_buffer(self, buffer: WindowBuffer) -> None:
         super()._prepare_buffer(buffer)
@@ -126,9 +99,10 @@ class DQfD(ValueBasedAlgorithm):
         margin_gradient *= (self.margin_weight * demonstrated)[:, None]
         gradient += self.n_step_weight * n_step_gradient + self._head.output_gradient(outputs, margin_gradient)
 
-        self._diagnostics["train/one_step_loss"] += one_step.dot(weights)
-        self._diagnostics["train/n_step_loss"] += n_step.dot(weights)
-        self._diagnostics["train/margin_loss"] += margin.dot(weights)
+        scale = self.value_scale
+        self._diagnostics["train/one_step_loss"] += one_step.dot(weights) * scale**self._head.LOSS_DEGREE
+        self._diagnostics["train/n_step_loss"] += n_step.dot(weights) * scale**self._head.LOSS_DEGREE
+        self._diagnostics["train/margin_loss"] += margin.dot(weights) * scale
         self._diagnostics["train/demonstration_share"] += np.count_nonzero(demonstrated) / len(slots)
         losses = one_step + self.n_step_weight * n_step + self.margin_weight * margin
         return losses, gradient, errors + np.where(demonstrated, DEMONSTRATION_BONUS, AGENT_BONUS)
@@ -140,7 +114,9 @@ class DQfD(ValueBasedAlgorithm):
 
     def _require_demonstrations(self, buffer: WindowBuffer) -> None:
         if not buffer.storage.n_permanent:
-            self._transitions().protect_in(buffer)
+            buffer.add_demonstrations(demonstrated := self._transitions())
+            if demonstrated.masks is not None and self._mask_memory is not None:
+                self._remember_masks(demonstrated.observations, demonstrated.masks[:, 0])
 
     def pretrain(self, n_updates: int | None = None, progress_bar: bool = False) -> Self:
         """Run updates without stepping the env; by default, what is left of `pretrain_steps`.
@@ -163,11 +139,13 @@ class DQfD(ValueBasedAlgorithm):
         )
         interval = max(round(self.target_update_interval * updates_a_step), 1)
         updates = range(n_updates)
-        for _ in tqdm(updates, desc="Pretraining") if progress_bar else updates:
-            self.train(1, self.batch_size)
-            self._n_pretraining_updates += 1
-            if self._n_pretraining_updates % interval == 0:
-                self._sync_target()
+        with interrupts.deferred(lambda: False):
+            for _ in tqdm(updates, desc="Pretraining") if progress_bar else updates:
+                self.train(1, self.batch_size)
+                self._n_pretraining_updates += 1
+                if self._n_pretraining_updates % interval == 0:
+                    self._sync_target()
+                interrupts.checkpoint()
         self._pretrained = True
         return self
 

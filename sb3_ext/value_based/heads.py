@@ -1,8 +1,11 @@
 """What a Q-network's outputs mean: one value an action, or a distribution of return an action."""
 
+import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
+import torch as th
 
 from sb3_ext.ops.categorical import project
 from sb3_ext.ops.distributions import softmax
@@ -10,6 +13,13 @@ from sb3_ext.ops.value_losses import cross_entropy, huber_loss
 
 
 class Head(ABC):
+    #: The loss is in this power of the values' unit.
+    LOSS_DEGREE = 0
+
+    @abstractmethod
+    def torch_q_values(self, outputs: th.Tensor, scale: float) -> th.Tensor:
+        """`[N, A]` in the env's units."""
+
     @abstractmethod
     def by_action(self, outputs: np.ndarray) -> np.ndarray:
         """A view of `[N, K]` outputs in which `[row, action]` is one prediction."""
@@ -36,8 +46,13 @@ class Head(ABC):
 
 
 class ScalarHead(Head):
-    def __init__(self, huber_delta: float) -> None:
-        self.huber_delta = float(huber_delta)
+    LOSS_DEGREE = 2
+
+    def __init__(self, agent: Any) -> None:
+        self._agent = agent
+
+    def torch_q_values(self, outputs: th.Tensor, scale: float) -> th.Tensor:
+        return outputs * scale
 
     def by_action(self, outputs: np.ndarray) -> np.ndarray:
         return outputs
@@ -52,7 +67,7 @@ class ScalarHead(Head):
         return returns + discounts * next_predictions
 
     def loss(self, predictions: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return huber_loss(predictions - targets, self.huber_delta)
+        return huber_loss(predictions - targets, float(self._agent.huber_delta or math.inf))
 
     def errors(self, predictions: np.ndarray, targets: np.ndarray, losses: np.ndarray) -> np.ndarray:
         return np.abs(predictions - targets)
@@ -63,6 +78,9 @@ class CategoricalHead(Head):
 
     def __init__(self, atoms: np.ndarray) -> None:
         self.atoms = atoms.astype(np.float32)
+
+    def torch_q_values(self, outputs: th.Tensor, scale: float) -> th.Tensor:
+        return outputs.unflatten(1, (-1, len(self.atoms))).softmax(2) @ outputs.new_tensor(self.atoms * scale)
 
     def by_action(self, outputs: np.ndarray) -> np.ndarray:
         return outputs.reshape(len(outputs), -1, len(self.atoms))

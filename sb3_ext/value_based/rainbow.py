@@ -1,63 +1,78 @@
 """Rainbow (Hessel et al. 2018), and each of its parts alone."""
 
-from copy import deepcopy
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY
+from typing import ClassVar
 
 from torch import nn
 
+from sb3_ext.common.arguments import with_arguments
 from sb3_ext.value_based.base import ValueBasedAlgorithm
 
 SWITCHES = ("double", "dueling", "prioritized", "distributional", "noisy")
+#: One-step targets diverge easily on old exploratory data, hence a short memory and wide layers.
+SHORT_MEMORY, WIDE = 10_000, {"net_arch": [128, 128]}
 
 
+@with_arguments
 class Rainbow(ValueBasedAlgorithm):
-    """Takes the arguments of `ValueBasedAlgorithm`, with all five switches on and `n_steps=3`."""
+    """DQN with all five switches on, and targets of three steps."""
 
-    PRESET: ClassVar[dict[str, Any]] = dict.fromkeys(SWITCHES, True) | {"n_steps": 3}
-
-    def __init__(self, policy: Any, env: Any, learning_rate: Any = None, **kwargs: Any) -> None:
-        super().__init__(policy, env, learning_rate, **self.PRESET | kwargs)
-
-
-class _Preset(Rainbow):
-    """One-step targets diverge easily on old exploratory data, hence a short memory and wide layers."""
-
-    MLP: ClassVar[dict[str, Any]] = {"net_arch": [128, 128]}
-
-    def __init__(self, policy: Any, env: Any, *args: Any, buffer_size: int = 10_000, **kwargs: Any) -> None:
-        if policy in ("MlpPolicy", "MultiInputPolicy"):
-            kwargs["policy_kwargs"] = deepcopy(self.MLP) | (kwargs.get("policy_kwargs") or {})
-        super().__init__(policy, env, *args, buffer_size=buffer_size, **kwargs)
+    n_steps: int = 3
+    _: KW_ONLY
+    double: bool = True
+    dueling: bool = True
+    prioritized: bool = True
+    distributional: bool = True
+    noisy: bool = True
 
 
-class DoubleDQN(_Preset):
+@with_arguments
+class DoubleDQN(ValueBasedAlgorithm):
     """The online network picks the next action, and the target network values it (van Hasselt et al. 2016)."""
 
-    PRESET: ClassVar = {"double": True}
+    buffer_size: int = SHORT_MEMORY
+    _: KW_ONLY
+    double: bool = True
+    MLP = WIDE
 
 
-class DuelingDQN(_Preset):
+@with_arguments
+class DuelingDQN(ValueBasedAlgorithm):
     """Q is a state's value plus each action's advantage (Wang et al. 2016)."""
 
-    PRESET: ClassVar = {"dueling": True}
+    buffer_size: int = SHORT_MEMORY
+    _: KW_ONLY
+    dueling: bool = True
+    MLP = WIDE
 
 
-class PrioritizedDQN(_Preset):
+@with_arguments
+class PrioritizedDQN(ValueBasedAlgorithm):
     """Surprising steps are replayed more often (Schaul et al. 2016)."""
 
-    PRESET: ClassVar = {"prioritized": True}
+    buffer_size: int = SHORT_MEMORY
+    _: KW_ONLY
+    prioritized: bool = True
+    MLP = WIDE
 
 
-class C51(_Preset):
+@with_arguments
+class C51(ValueBasedAlgorithm):
     """Learns the distribution of the return (Bellemare et al. 2017)."""
 
-    PRESET: ClassVar = {"distributional": True}
+    buffer_size: int = SHORT_MEMORY
+    _: KW_ONLY
+    distributional: bool = True
+    MLP = WIDE
 
 
-class NoisyDQN(_Preset):
+@with_arguments
+class NoisyDQN(ValueBasedAlgorithm):
     """Explores through learned noise on its weights (Fortunato et al. 2018)."""
 
-    PRESET: ClassVar = {"noisy": True}
+    buffer_size: int = SHORT_MEMORY
+    _: KW_ONLY
+    noisy: bool = True
     # With ReLU, about two runs in five diverge on CartPole.
-    MLP: ClassVar = _Preset.MLP | {"activation_fn": nn.ELU}
+    MLP: ClassVar = WIDE | {"activation_fn": nn.ELU}
     PEAK_LEARNING_RATE = 1e-3

@@ -1,13 +1,13 @@
 """Retrace(λ) and its relatives (Munos et al. 2016)."""
 
-from typing import Any
+from dataclasses import KW_ONLY
 
 import numpy as np
-from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.dqn.policies import DQNPolicy
 
+from sb3_ext.common.arguments import with_arguments
 from sb3_ext.common.checks import check_choice, check_number
 from sb3_ext.networks.network import Network
+from sb3_ext.networks.stock import is_stock
 from sb3_ext.ops.exploration import epsilon_greedy_probabilities
 from sb3_ext.ops.returns import TRACES
 from sb3_ext.replay.buffer import Windows
@@ -15,32 +15,22 @@ from sb3_ext.replay.targets import traced_targets
 from sb3_ext.value_based.base import ValueBasedAlgorithm
 
 
+@with_arguments
 class Retrace(ValueBasedAlgorithm):
     """DQN on multi-step targets that are corrected for the policy that collected them.
 
-    :param n_steps: length of the replayed windows.
+    It refuses `noisy` and `distributional`.
+
     :param retrace_lambda: λ, the decay of the trace.
     :param trace: `"retrace"`, `"tree_backup"`, `"importance"` or `"q_lambda"`.
     :param target_epsilon: ε of the ε-greedy policy that is evaluated; None follows the exploration rate.
-
-    The other arguments are those of `ValueBasedAlgorithm`, but `noisy` and `distributional` are refused.
     """
 
-    def __init__(
-        self,
-        policy: str | type[DQNPolicy],
-        env: GymEnv | str | None,
-        *,
-        n_steps: int = 8,
-        retrace_lambda: float = 1.0,
-        trace: str = "retrace",
-        target_epsilon: float | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self.retrace_lambda = retrace_lambda
-        self.trace = trace
-        self.target_epsilon = target_epsilon
-        super().__init__(policy, env, n_steps=n_steps, **kwargs)
+    n_steps: int = 8
+    _: KW_ONLY
+    retrace_lambda: float = 1.0
+    trace: str = "retrace"
+    target_epsilon: float | None = None
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -55,6 +45,15 @@ class Retrace(ValueBasedAlgorithm):
                 "Retrace cannot be distributional: its target subtracts values, which distributions cannot do"
             )
 
+    def _idle_arguments(self) -> dict[str, str]:
+        unused = {"retrace_lambda": "with trace='importance'"} if self.trace == "importance" else {}
+        return super()._idle_arguments() | unused
+
+    def _check_overrides(self) -> None:
+        super()._check_overrides()
+        if not is_stock(self, "predict"):
+            raise ValueError("Retrace needs each action's probability, which a predict of your own would hide")
+
     def _targets(self, online: Network, target: Network, windows: Windows) -> np.ndarray:
         next_q_values, choosing_q_values = self._next_outputs(online, target, windows.successors)
         epsilon = self.exploration_rate if self.target_epsilon is None else self.target_epsilon
@@ -64,4 +63,4 @@ class Retrace(ValueBasedAlgorithm):
             windows, next_q_values, next_policy, self.trace, self.retrace_lambda, self.gamma
         )
         self._diagnostics["train/mean_trace"] += mean_trace
-        return targets[:, 0]
+        return self._with_users_targets(targets[:, 0], windows, 1)

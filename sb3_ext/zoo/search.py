@@ -7,6 +7,7 @@ from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.distributions import CategoricalDistribution as Among
 
 from sb3_ext.offline.bc import BC
+from sb3_ext.policy_gradient.a3c.agent import A3C
 from sb3_ext.policy_gradient.acer import ACER
 from sb3_ext.policy_gradient.actor_critic import ActorCritic
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
@@ -33,19 +34,23 @@ _TRUST = {
     "gae_lambda": Among([0.8, 0.9, 0.95, 0.98]),
 }
 _ENTROPY = {"ent_coef": _log(1e-5, 0.05)}
+_EPISODES = {"n_episodes": Among([2, 4, 8, 16, 32]), "baseline": Among(["optimal_state", "optimal_timestep", "value"])}
+_SHORT_ROLLOUTS = _ENTROPY | {"n_steps": Among([5, 16, 32, 64]), "gae_lambda": Among([0.9, 0.95, 1.0])}
 
 #: The network is left to the YAML: the Zoo would replace all of its `policy_kwargs`.
 SPACES: dict[type, dict[str, Any]] = {
     PolicyGradientAlgorithm: _DEEP,
-    REINFORCE: {"n_episodes": Among([1, 2, 4, 8, 16]), "baseline": Among(["optimal", "timestep", "value"])},
-    OffPolicyREINFORCE: {
+    REINFORCE: _EPISODES,
+    OffPolicyREINFORCE: _EPISODES
+    | {
         "n_epochs": Among([1, 2, 4]),
         "replay_episodes": Among([4, 10, 30]),
         "max_weight": _log(1, 20),
     },
     NPG: _TRUST | {"cg_damping": _log(1e-3, 1), "n_critic_updates": Among([5, 10, 20])},
     LagrangianPG: _TRUST | {"n_epochs": Among([5, 10, 20]), "dual_learning_rate": _log(1, 100)},
-    ActorCritic: _ENTROPY | {"n_steps": Among([5, 16, 32, 64]), "gae_lambda": Among([0.9, 0.95, 1.0])},
+    ActorCritic: _SHORT_ROLLOUTS,
+    A3C: _SHORT_ROLLOUTS,
     ACER: _DEEP | _ENTROPY | {"n_steps": Among([8, 20, 40]), "replay_ratio": Among([1, 2, 4, 8])},
     ValueBasedAlgorithm: _DEEP
     | {

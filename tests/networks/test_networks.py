@@ -14,9 +14,9 @@ from helpers import QUICK, force_autograd, quick, randomize, weights
 from sb3_ext import SmallCNN
 from sb3_ext.common.observations import join
 from sb3_ext.networks import numpy_convolution
+from sb3_ext.networks.actor_critic import JointTape
 from sb3_ext.networks.numpy_network import NumpyNetwork
 from sb3_ext.networks.torch_network import TorchNetwork
-from sb3_ext.policy_gradient.networks import JointTape
 from toy_envs import IMAGE, MIXED, VECTOR, Noise
 
 

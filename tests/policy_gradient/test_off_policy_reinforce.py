@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from helpers import path_probability, randomize, record_logs, rollout_of, true_gradient, weights
 from sb3_ext import REINFORCE, OffPolicyREINFORCE
 from sb3_ext.ops.importance import ESTIMATORS, effective_sample_size, importance_ratios, per_decision_returns
-from sb3_ext.policy_gradient.reinforce import BASELINES
+from sb3_ext.policy_gradient.episode_gradients import BASELINES
 from toy_envs import VECTOR, Noise, branching_mdp
 
 ENV = branching_mdp()

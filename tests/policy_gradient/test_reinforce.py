@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from helpers import actor_gradient, path_probability, randomize, record_logs, rollout_of, true_gradient, weights
 from sb3_ext import REINFORCE
-from sb3_ext.policy_gradient.reinforce import BASELINES
+from sb3_ext.policy_gradient.episode_gradients import BASELINES
 from toy_envs import VECTOR, Clock, Noise, branching_mdp
 
 ENV = branching_mdp()

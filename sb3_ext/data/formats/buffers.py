@@ -9,19 +9,6 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_ext.common.observations import select
 from sb3_ext.data.formats.common import Fields, split_steps
-from sb3_ext.replay.buffer import WindowBuffer
-
-
-def _window_buffer(buffer: WindowBuffer) -> Iterator[Fields]:
-    slots = buffer.storage.in_order_of_episode()
-    steps = buffer.storage.steps[slots]
-    columns = {"actions": steps["action"], "rewards": steps["reward"], "terminations": steps["terminated"]}
-    columns["truncations"] = (steps["successor"] < 0) & ~steps["terminated"]
-    observed = {
-        "observations": buffer.observations_at(slots),
-        "next_observations": buffer.observations_at(steps["successor"]),
-    }
-    return split_steps(columns | observed)
 
 
 def _sb3_env(buffer: ReplayBuffer, env: int) -> Iterator[Fields]:
@@ -46,8 +33,8 @@ def _sb3_env(buffer: ReplayBuffer, env: int) -> Iterator[Fields]:
 def read(buffer: ReplayBuffer) -> Iterator[Fields]:
     if not isinstance(buffer, ReplayBuffer):
         raise TypeError(f"Expected a ReplayBuffer, such as model.replay_buffer, not {type(buffer).__name__}")
-    if isinstance(buffer, WindowBuffer):
-        yield from _window_buffer(buffer)
+    if hasattr(buffer, "as_columns"):
+        yield from split_steps(buffer.as_columns())
     else:
         for env in range(buffer.n_envs):
             yield from _sb3_env(buffer, env)
