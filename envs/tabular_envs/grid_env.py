@@ -88,7 +88,7 @@ class GridEnv(FiniteMDPEnv):
         if self.render_mode == "human":
             from tabular_envs.rendering.window import Window
 
-            self._window = self._window or Window(self.spec.id if self.spec else "Gridworld")
+            self._window = self._window or Window(self.spec.id if self.spec else "Gridworld", escape_closes=True)
             return self._window.show(self.draw(state, trail), 1 / self.metadata["render_fps"])
         if self.render_mode == "ansi":
             return draw_text(self.grid, self._overlay, state)

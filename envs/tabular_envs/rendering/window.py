@@ -1,20 +1,47 @@
 """A window of its own for each env, so that closing one leaves the others alone."""
 
+import os
+import signal
 import time
+from contextlib import suppress
 from typing import ClassVar
 
 import numpy as np
 
 from tabular_envs.rendering.canvas import pygame, surface_of
 
+#: Pixels of the screen's width and height that are left to the window's frame and the desktop's panels.
+SCREEN_MARGINS = 40, 100
+NO_DISPLAY = (
+    "There is no display to open a window on. Write a file instead, with `sb3-ext show -o FILE`, "
+    'render_mode="rgb_array" or LearningAnimation(path), or give `enjoy` --no-render. `record` needs a display.'
+)
+
+
+def _open_display() -> None:
+    try:
+        pygame.display.init()
+    except pygame.error as error:
+        raise ValueError(f"{NO_DISPLAY} SDL says: {error}") from None
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        with suppress(ValueError):  # Only the main thread may.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # SDL has put in a handler that only queues an event.
+    # With no display SDL falls back on these, and the window would wait unseen for ever.
+    if pygame.display.get_driver() in ("offscreen", "dummy", "evdev") and not os.environ.get("SDL_VIDEODRIVER"):
+        raise ValueError(NO_DISPLAY)
+
 
 class Window:
-    """Opens at the first frame. Once the user has closed it, frames are dropped at no cost and the program goes on."""
+    """Opens at the first frame. Once the user has closed it, frames are dropped at no cost and the program goes on.
+
+    :param escape_closes: leave it off if the caller reads the keys, or Esc would overtake those pressed before it.
+    """
 
     _open: ClassVar[list["Window"]] = []
 
-    def __init__(self, title: str) -> None:
-        self.title, self.closed = title, False
+    def __init__(self, title: str, escape_closes: bool = False) -> None:
+        _open_display()
+        self.title, self.closed, self._escape_closes = title, False, escape_closes
         self._window: pygame.Window | None = None
         self._next_frame_time = 0.0
 
@@ -37,6 +64,16 @@ class Window:
                     own.flip()
                     if event.type == pygame.WINDOWCLOSE:
                         window.close()
+        if self._escape_closes and pygame.event.peek(pygame.KEYDOWN, False):
+            for event in pygame.event.get(
+                pump=False, exclude=pygame.MOUSEMOTION
+            ):  # By type, they would lose their order.
+                target = getattr(event, "window", None)
+                if event.type == pygame.KEYDOWN and event.key == pygame.K_ESCAPE and target in (None, self._window):
+                    self.close()
+                    if target is None:
+                        continue
+                pygame.event.post(event)  # The program may read keys too.
 
     def show(self, frame: np.ndarray, seconds: float = 0.0) -> None:
         """Show `frame` once the previous one has had its time, and give this one `seconds`."""
@@ -47,15 +84,20 @@ class Window:
             time.sleep(min(wait, 0.01))
         if self.closed:
             return
-        size = frame.shape[1], frame.shape[0]
         if self._window is None:
-            pygame.display.init()
+            _open_display()
+            screen = pygame.display.get_desktop_sizes()[0]
+            self._room = pygame.Rect(0, 0, *np.maximum(np.subtract(screen, SCREEN_MARGINS), 100).tolist())
+        picture = surface_of(np.ascontiguousarray(frame))
+        if not self._room.contains(bounds := picture.get_rect()):
+            picture = pygame.transform.smoothscale(picture, [max(side, 1) for side in bounds.fit(self._room).size])
+        if self._window is None:
             pygame.register_quit(self._release_all)
-            self._window = pygame.Window(self.title, size)
+            self._window = pygame.Window(self.title, picture.get_size())
             self._open.append(self)
-        if tuple(self._window.size) != size:
-            self._window.size = size
-        self._window.get_surface().blit(surface_of(np.ascontiguousarray(frame)), (0, 0))
+        if tuple(self._window.size) != picture.get_size():
+            self._window.size = picture.get_size()
+        self._window.get_surface().blit(picture, (0, 0))
         self._window.flip()
         self._next_frame_time = time.monotonic() + seconds
 
