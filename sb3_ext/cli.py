@@ -7,13 +7,12 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import closing
-from functools import partial
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Any
 
 import gymnasium as gym
 
-from sb3_ext.common.extras import import_extra
+from sb3_ext.studies.names import make_env, spec_of
 from sb3_ext.studies.study import compare
 
 ZOO_COMMANDS = {"train": "train or tune an agent through RL Zoo", "enjoy": "watch an agent that `train` saved"}
@@ -50,7 +49,7 @@ def _add_env_arguments(parser: argparse.ArgumentParser) -> None:
 def _record(options: argparse.Namespace) -> None:
     from sb3_ext.data.keyboard import record  # pygame loads only when something is drawn.
 
-    with closing(gym.make(options.env_id, render_mode="rgb_array", **dict(options.env_kwargs))) as env:
+    with closing(make_env(options.env_id, {"render_mode": "rgb_array"} | dict(options.env_kwargs))) as env:
         record(env, options.output, options.keys, options.episodes, options.seed, options.fps)
 
 
@@ -67,7 +66,7 @@ def _compare(options: argparse.Namespace) -> None:
         agents[text] = name, dict(map(_keyword, settings))
     envs: Any = options.envs
     if options.env_kwargs:
-        envs = {env_id: partial(gym.make, env_id, **dict(options.env_kwargs)) for env_id in envs}
+        envs = {env_id: spec_of(env_id, dict(options.env_kwargs)) for env_id in envs}
     names = "seeds", "folder", "n_evaluations", "n_eval_episodes", "n_jobs", "ray_address"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* runs failed")  # The table names them.
@@ -81,13 +80,14 @@ def _compare(options: argparse.Namespace) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sb3-ext")
+    parser.add_argument("--version", action="version", version=f"sb3-ext {metadata.version('sb3-ext')}")
     commands = parser.add_subparsers(required=True)
     for name, summary in ZOO_COMMANDS.items():
         commands.add_parser(name, help=summary)
 
     show = commands.add_parser("show", help="solve a grid, and open or save its picture")
     show.add_argument("source", metavar="ENV_ID_OR_MAP")
-    show.add_argument("-o", "--output", help="a picture or a .gif to write, in place of a window")
+    show.add_argument("-o", "--output", help="a picture or an animation to write, in place of a window")
     show.add_argument("--gamma", type=float, default=0.99, help="the discount (default: 0.99)")
     show.add_argument("--animate", choices=("sweeps", "episode"), help="for a .gif, the default is sweeps")
     _add_env_arguments(show)
@@ -122,7 +122,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         if arguments and arguments[0] in ZOO_COMMANDS:  # The Zoo has its own parser.
-            import_extra("rl_zoo3", "zoo")
             getattr(import_module("sb3_ext.zoo"), arguments[0])(arguments[1:])
         else:
             options = _parser().parse_args(arguments)

@@ -17,6 +17,8 @@ from numba.core.dispatcher import Dispatcher
 
 #: What Python notes in a class, some of it only once the class has been used.
 BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__annotations__", "__slotnames__", "__firstlineno__", "_abc_impl"}
+#: The flag of a class that was made at run time.
+HEAP_TYPE = 1 << 9
 
 
 @lru_cache(1024)
@@ -117,10 +119,9 @@ class Fingerprints:
                 return value.__code__, release, [cell.cell_contents for cell in value.__closure__ or ()]
             return value.__code__, value.__defaults__, value.__kwdefaults__, list(self._read_by(value))
         if isinstance(value, type):
-            home = sys.modules.get(value.__module__)
-            # A class made by `type(name, bases, body)` claims the module of its metaclass.
-            claimed = value.__module__ not in ("abc", "types") or hasattr(home, value.__name__)
-            if claimed and (release := self._release_of(value.__module__)):
+            # A class made by `exec` or `type(name, bases, body)` claims a module that does not hold it.
+            held = getattr(sys.modules.get(value.__module__), value.__name__, None) is value
+            if (held or not value.__flags__ & HEAP_TYPE) and (release := self._release_of(value.__module__)):
                 return value.__module__, value.__qualname__, release
             body = {name: part for name, part in vars(value).items() if name not in BOOKKEEPING}
             return value.__qualname__, value.__bases__, body

@@ -1,6 +1,6 @@
 """Pictures and animations of agents."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -32,11 +32,23 @@ def _as_gif_frame(frame: np.ndarray) -> Image.Image:
     return Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE)
 
 
-def _save_gif(frames: Iterable[Image.Image], path: PathLike, fps: float) -> None:
-    first, *rest = frames
-    durations = [1000 / fps] * len(rest) + [1500]
+def image_format(path: PathLike, animated: bool) -> str:
+    """Pillow's name for what the suffix of `path` stands for."""
+    suffix = with_default_suffix(path, ".gif" if animated else ".png").suffix
+    kind = Image.registered_extensions().get(suffix.lower(), "")
+    if animated and kind not in ("GIF", "PNG", "WEBP"):
+        raise ValueError(f"An animation is saved as a .gif, .webp or .png, not as {suffix}")
+    if kind not in Image.SAVE:
+        raise ValueError(f"Cannot write a picture as {suffix}. Use .png, .jpg or another format that Pillow writes.")
+    return kind
+
+
+def _save_animation(frames: Iterable[Image.Image], path: PathLike, fps: float) -> None:
+    kind = image_format(path, animated=True)
+    first, *rest = (frame if kind == "GIF" else frame.convert("RGB") for frame in frames)
+    durations = [round(1000 / fps)] * len(rest) + [1500]
     with atomic_writer(path, ".gif") as file:
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)  # type: ignore[arg-type]
+        first.save(file, kind, save_all=True, append_images=rest, duration=durations, loop=0)  # type: ignore[arg-type]
 
 
 def plot_policy(
@@ -45,6 +57,8 @@ def plot_policy(
     env: gym.Env | str | None = None,
     show: str = "values",
     title: str = "",
+    *,
+    actions: Sequence[str] | None = None,
 ) -> np.ndarray:
     """Draw any agent's policy as arrows on its gridworld, and return the RGB array.
 
@@ -52,16 +66,14 @@ def plot_policy(
 
     :param env: the grid, if it is not the agent's own env.
     :param show: under the arrows, `"values"`, `"q_values"`, `"visits"` (tabular learners), or `"policy"` for nothing.
+    :param actions: where each of the agent's actions leads, such as `["left", "down", "right", "up"]`, if it learned in
+        an env of another kind. The orders of FrozenLake and CliffWalking are known while the agent has that env.
     """
-    view = AgentView(model, env)
+    view = AgentView(model, env, actions)
     _overlay(view, show, title)
     picture = view.env.draw()
     if path is not None:
-        path = with_default_suffix(path, ".png")
-        if (kind := Image.registered_extensions().get(path.suffix.lower())) not in Image.SAVE:
-            raise ValueError(
-                f"Cannot write a picture as {path.suffix}. Use .png, .jpg or another format that Pillow writes."
-            )
+        kind = image_format(path, animated=False)
         with atomic_writer(path, ".png") as file:
             Image.fromarray(picture).save(file, kind)  # type: ignore[arg-type]
     return picture
@@ -95,22 +107,28 @@ def record_gif(
     seed: int | None = None,
     max_steps: int = 500,
     fps: float | None = None,
+    *,
+    actions: Sequence[str] | None = None,
 ) -> None:
-    """Record one episode of any agent, on a copy of any env that renders. A grid shows values and arrows too."""
+    """Record one episode of any agent, on a copy of any env that renders. A grid shows values and arrows too.
+
+    :param path: a `.gif`, `.webp` or `.png`.
+    :param actions: as in `plot_policy`.
+    """
     check_count("max_steps", max_steps)
-    view = AgentView(model, env)
+    view = AgentView(model, env, actions)
     if "rgb_array" not in view.env.metadata.get("render_modes", ()):
         raise ValueError(f"{view.env} cannot render to rgb_array, so it cannot be recorded")
     fps = min(view.env.metadata.get("render_fps", 30), 50) if fps is None else fps
     check_number("fps", fps, 0, 100, above=True)
     with view.env:
-        _save_gif(map(_as_gif_frame, episode_frames(view, seed, deterministic, max_steps)), path, fps)
+        _save_animation(map(_as_gif_frame, episode_frames(view, seed, deterministic, max_steps)), path, fps)
 
 
 class LearningAnimation(EveryNTimesteps):
     """A callback that draws `plot_policy` as learning goes on.
 
-    :param path: a GIF to write when learning ends.
+    :param path: a `.gif`, `.webp` or `.png` to write when learning ends.
     :param every: timesteps (for a planner, sweeps) between frames; None gives about 50 frames, or one a sweep.
     :param live: show the frames in a window; by default, only if there is no `path`.
     """
@@ -125,6 +143,8 @@ class LearningAnimation(EveryNTimesteps):
     ) -> None:
         if every is not None:
             check_count("every", every)
+        if path is not None:
+            image_format(path, animated=True)
         check_choice("show", show, SHOWN)
         check_number("fps", fps, 0, 100, above=True)
         super().__init__(every or 1, ConvertCallback(self._add_frame))
@@ -140,7 +160,8 @@ class LearningAnimation(EveryNTimesteps):
         self.n_steps = self.every or (
             1 if self._is_planner else max((self.locals["total_timesteps"] - self.num_timesteps) // 50, 1)
         )
-        self._view, self._window = AgentView(self.model), Window(type(self.model).__name__)
+        self._view = AgentView(self.model)
+        self._window = Window(type(self.model).__name__, escape_closes=True) if self.live else None
         self._frames: list[Image.Image] = []
         self._add_frame()
 
@@ -148,7 +169,7 @@ class LearningAnimation(EveryNTimesteps):
         unit = "sweep" if self._is_planner else "step"
         _overlay(self._view, self.show, f"{type(self.model).__name__}, {unit} {self.model.num_timesteps:,}")
         frame = self._view.env.draw()
-        if self.live:
+        if self._window is not None:
             self._window.show(frame, 1 / self.fps)
         if self.path is not None:
             if len(self._frames) == MAX_FRAMES:
@@ -158,6 +179,7 @@ class LearningAnimation(EveryNTimesteps):
 
     def _on_training_end(self) -> None:
         self._add_frame()
-        self._window.close()
+        if self._window is not None:
+            self._window.close()
         if self.path is not None:
-            _save_gif(self._frames, self.path, self.fps)
+            _save_animation(self._frames, self.path, self.fps)

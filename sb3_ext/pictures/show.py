@@ -1,5 +1,6 @@
 """Solving a grid to look at it."""
 
+from contextlib import closing
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 
 from sb3_ext.pictures.agent_view import AgentView
-from sb3_ext.pictures.pictures import LearningAnimation, episode_frames, plot_policy, record_gif
+from sb3_ext.pictures.pictures import LearningAnimation, episode_frames, image_format, plot_policy, record_gif
 from sb3_ext.tabular.planners import ValueIteration
 from tabular_envs import GridEnv
 from tabular_envs.rendering.window import Window
@@ -27,26 +28,37 @@ def _grid(source: str, options: dict[str, Any]) -> gym.Env:
     return env
 
 
+def _watch(planner: ValueIteration, window: Window, animate: str | None) -> None:
+    def draw_sweep(*_: Any) -> bool:
+        window.show(plot_policy(planner, title=f"Sweep {planner.num_timesteps:,}"), 1 / 8)
+        return not window.closed
+
+    planner.learn(callback=draw_sweep if animate == "sweeps" else None)
+    frames = episode_frames(AgentView(planner)) if animate == "episode" else ()
+    for frame in chain(frames, repeat(plot_policy(planner))):
+        window.show(frame, 0.2)
+        if window.closed:
+            return
+
+
 def show(source: str, path: str | None, gamma: float, animate: str | None, options: dict[str, Any]) -> None:
     """The optimal values and policy of a grid or a map file: in a window until it is closed, or else at `path`.
 
     :param animate: `"sweeps"` of value iteration, or an `"episode"` of the optimal policy.
     """
     is_gif = path is not None and Path(path).suffix.lower() == ".gif"
-    if animate and path is not None and not is_gif:
-        raise ValueError(f"An animation is saved as a .gif, not as {path}")
+    if path is not None:
+        image_format(path, animated=is_gif or animate is not None)
     sweeps = animate == "sweeps" or (is_gif and animate is None)
     method = "synchronous" if sweeps else "auto"
-    planner = ValueIteration("TabularPolicy", _grid(source, options), gamma, 1e-3 if sweeps else 1e-6, method=method)
-    planner.learn(callback=LearningAnimation(path) if sweeps else None)
+    env = _grid(source, options)
+    planner = ValueIteration("TabularPolicy", env, gamma=gamma, tol=1e-3 if sweeps else 1e-6, method=method)
     if path is None:
-        frames = episode_frames(AgentView(planner)) if animate == "episode" else ()
-        window = Window(source)
-        for frame in chain(frames, repeat(plot_policy(planner))):
-            window.show(frame, 0.2)
-            if window.closed:
-                return
-    elif animate == "episode":
+        with closing(Window(source, escape_closes=True)) as window:
+            _watch(planner, window, animate)
+        return
+    planner.learn(callback=LearningAnimation(path) if sweeps else None)
+    if animate == "episode":
         record_gif(planner, path)
     elif not sweeps:
         plot_policy(planner, path)

@@ -49,6 +49,8 @@ def _write_csv(path: PathLike, header: Iterable[str], rows: Iterable[Iterable[An
         # A spreadsheet would run such a label as a formula.
         return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
+    if (suffix := with_default_suffix(path, ".csv").suffix).lower() not in (".csv", ".txt"):
+        raise ValueError(f"A table is saved as .csv, not as {suffix}")
     text = io.StringIO()
     csv.writer(text).writerows([header, *(map(cell, row) for row in rows)])
     with atomic_writer(path, ".csv") as file:

@@ -2,6 +2,7 @@
 
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -31,3 +32,19 @@ def ensure_registered(env_id: str) -> None:
     """MinAtar registers nothing on import."""
     if env_id.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gym.registry:
         import_extra("minatar.gym", "minatar").register_envs()
+
+
+def make_env(env_id: str, options: dict[str, Any]) -> gym.Env:
+    ensure_registered(env_id)
+    try:
+        return gym.make(env_id, **options)
+    except TypeError as error:
+        if not options:
+            raise
+        raise ValueError(f"{env_id} does not take these arguments: {error}") from error
+
+
+def spec_of(env_id: str, options: dict[str, Any]) -> Any:
+    """Unlike the id, it makes the env in a process that has not registered it."""
+    with make_env(env_id, options) as env:
+        return env.spec

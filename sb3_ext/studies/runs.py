@@ -5,18 +5,16 @@ import traceback
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
-from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
-import joblib
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.callbacks import ConvertCallback, EveryNTimesteps
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ext.data.collect import play
+from sb3_ext.studies.identity import identity
 
 #: An evaluation episode in an env without a time limit is cut here.
 MAX_EPISODE_STEPS = 10_000
@@ -30,29 +28,6 @@ class Curve(NamedTuple):
     steps: list[int]
     seconds: list[float]
     scores: list[float]
-
-
-def _stable_form(value: Any, inside: tuple[Any, ...] = ()) -> Any:
-    """A function by what it does and what it reads, since lambdas have no name that would tell them apart."""
-    inner = partial(_stable_form, inside=(*inside, id(value)))
-    if id(value) in inside:
-        return None
-    if isinstance(value, type | ModuleType):
-        return getattr(value, "__module__", None), getattr(value, "__qualname__", value.__name__)
-    if isinstance(value, FunctionType):
-        read = [value.__globals__.get(name) for name in value.__code__.co_names]
-        constants = [one for one in read if isinstance(one, str | int | float | list | tuple | dict)]
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return inner([value.__code__, value.__defaults__, value.__kwdefaults__, cells, constants])
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, inner(value.co_consts)
-    if isinstance(value, EnvSpec):
-        return inner(vars(value))
-    if isinstance(value, partial):
-        return inner([value.func, value.args, value.keywords])
-    if isinstance(value, dict):
-        return {key: inner(part) for key, part in value.items()}
-    return list(map(inner, value)) if isinstance(value, list | tuple) else value
 
 
 def _policy_for(agent: Any, space: gym.Space) -> str:
@@ -71,8 +46,7 @@ class Run:
     n_eval_episodes: int
 
     def fingerprint(self) -> str:
-        """Differs if any setting does, so that a kept result is never taken for another run's."""
-        return joblib.hash(_stable_form(vars(self)))
+        return identity(vars(self))
 
     def _make_env(self) -> gym.Env:
         return gym.make(self.env) if isinstance(self.env, EnvSpec) else self.env()

@@ -8,14 +8,15 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+from joblib import effective_n_jobs
 from tqdm import tqdm
 
 from sb3_ext.common.checks import check_count
 from sb3_ext.common.files import PathLike, atomic_writer
 from sb3_ext.data.demonstrations import as_demonstrations
 from sb3_ext.studies.comparison import Comparison
-from sb3_ext.studies.names import agent_named, ensure_registered
+from sb3_ext.studies.names import agent_named, spec_of
 from sb3_ext.studies.runs import Curve, Run
 from sb3_ext.studies.workers import outcomes
 
@@ -32,11 +33,8 @@ def _agent(given: Any) -> tuple[type, dict[str, Any]]:
 
 def _env(given: Any) -> Any:
     if isinstance(given, str):
-        ensure_registered(given)
-        env = gym.make(given)
-        env.close()
-        return env.spec  # Another process may not have registered the id.
-    if not callable(given):
+        return spec_of(given, {})
+    if not (callable(given) or isinstance(given, EnvSpec)):
         raise ValueError(f"An env is an id or a function that makes one, not {given!r}")
     return given
 
@@ -54,6 +52,18 @@ def _labelled(what: str, given: Any, resolve: Any, label: Any) -> dict[str, Any]
     return dict(items)
 
 
+def _keep(path: PathLike, text: bytes) -> None:
+    with atomic_writer(path, ".json") as file:
+        file.write(text)
+
+
+def _keep_as_now_known(run: Run, path: Path) -> None:
+    """Runs in this process may have advanced a counter or a generator of the user's, and that is no edit."""
+    name = run.fingerprint()
+    if path.exists() and name != path.stem and name.split("-")[1] == path.stem.split("-")[1]:
+        _keep(path.with_stem(name), path.read_bytes())
+
+
 def compare(
     agents: Iterable[Any] | Mapping[str, Any],
     envs: Iterable[Any] | Mapping[str, Any],
@@ -68,7 +78,7 @@ def compare(
 ) -> Comparison:
     """Train each agent on each env with each seed, and write `summary.csv`, `curves.csv` and `curves.png` in `folder`.
 
-    Runs that finished there with the same settings are not repeated. One that fails is reported, and the rest go on.
+    A run that finished there with the same settings and code is kept. One that fails is reported, and the rest go on.
 
     :param agents: names or classes of ours, SB3's or sb3-contrib's, each perhaps in a tuple with a dict of arguments.
         The keys of a mapping are labels. The policy is chosen by the observations, unless `policy` is an argument.
@@ -88,7 +98,9 @@ def compare(
     for seed in seeds:
         check_count("A seed", seed, 0)
     chosen = _labelled("agents", agents, _agent, lambda _, agent: agent[0].__name__)
-    places = _labelled("envs", envs, _env, lambda given, _: getattr(given, "__name__", str(given)))
+    places = _labelled(
+        "envs", envs, _env, lambda given, _: getattr(given, "__name__", str(getattr(given, "id", given)))
+    )
 
     runs = {
         (env, agent, int(seed)): Run(kind, arguments, places[env], int(seed), **counts)
@@ -97,14 +109,17 @@ def compare(
     paths = {key: Path(folder, "runs", f"{run.fingerprint()}.json") for key, run in runs.items()}
     Path(folder, "runs").mkdir(parents=True, exist_ok=True)
     pending, errors = {str(path): runs[key] for key, path in paths.items() if not path.exists()}, {}
-    with tqdm(total=len(runs), initial=len(runs) - len(pending), unit="run", disable=not progress_bar) as bar:
-        for path, outcome in outcomes(pending, n_jobs, ray_address):
-            if isinstance(outcome, str):
-                errors[path] = outcome
-            else:
-                with atomic_writer(path, ".json") as file:
-                    file.write(json.dumps(outcome._asdict()).encode())
-            bar.update()
+    try:
+        with tqdm(total=len(runs), initial=len(runs) - len(pending), unit="run", disable=not progress_bar) as bar:
+            for path, outcome in outcomes(pending, n_jobs, ray_address):
+                if isinstance(outcome, str):
+                    errors[path] = outcome
+                else:
+                    _keep(path, json.dumps(outcome._asdict()).encode())
+                bar.update()
+    finally:
+        for key in runs if pending and effective_n_jobs(n_jobs) == 1 else ():
+            _keep_as_now_known(runs[key], paths[key])
 
     failures = {key: errors[str(path)] for key, path in paths.items() if str(path) in errors}
     curves = {key: Curve(**json.loads(path.read_bytes())) for key, path in paths.items() if key not in failures}

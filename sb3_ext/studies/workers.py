@@ -1,13 +1,29 @@
 """Spreading runs over processes or a Ray cluster, so that no run takes the others down with it."""
 
+import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
+from joblib.externals.loky import get_reusable_executor
 
 from sb3_ext.common.extras import import_extra
 from sb3_ext.studies.runs import Curve, Run
+
+#: For each imported module, when its file had last been changed as of the previous study.
+_changed_at: dict[str, int] = {}
+
+
+def _retire_outdated_workers() -> None:
+    """joblib keeps its processes, which would go on running a module as it was before an edit."""
+    before = dict(_changed_at)
+    for name, module in list(sys.modules.items()):
+        with suppress(KeyError, TypeError, OSError):
+            _changed_at[name] = os.stat(vars(module)["__file__"]).st_mtime_ns
+    if any(_changed_at[name] != time for name, time in before.items()):
+        get_reusable_executor(reuse=True).shutdown()
 
 
 @contextmanager
@@ -56,6 +72,8 @@ def _outcomes(runs: dict[str, Run], n_jobs: int) -> Iterator[tuple[str, Curve | 
 def outcomes(runs: dict[str, Run], n_jobs: int, ray_address: str | None) -> Iterator[tuple[str, Curve | str]]:
     """Each run's key and its curve or error, as soon as it ends."""
     if ray_address is None or not runs:
+        if runs and n_jobs != 1:
+            _retire_outdated_workers()
         yield from _outcomes(runs, n_jobs)
         return
     with _cluster(ray_address) as backend, parallel_config(backend):

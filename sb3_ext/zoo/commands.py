@@ -2,17 +2,22 @@
 
 import argparse
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+# First, so that it is the one to import the Zoo.
+from sb3_ext.zoo.patches import Changes, apply, confined, temporarily
+
+# isort: split
 from rl_zoo3 import ALGOS
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
-from rl_zoo3.utils import SimpleLinearSchedule
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ext.studies.names import agents_of, ensure_registered
 from sb3_ext.zoo import search
@@ -32,32 +37,45 @@ class Manager(ExperimentManager):
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         if self.algo in AGENTS and self.args.conf_file is None:
             self.config = str(settings_file(self.algo))
-        settings, saved = super().read_hyperparameters()
-        if self.algo in AGENTS and isinstance(settings.get("target_kl"), str):
-            settings["target_kl"] = SimpleLinearSchedule(settings["target_kl"].removeprefix("lin_"))
-        return settings, saved
+        return super().read_hyperparameters()
+
+    def _preprocess_schedules(self, hyperparams: dict[str, Any]) -> dict[str, Any]:
+        if self.algo not in AGENTS:
+            return super()._preprocess_schedules(hyperparams)
+        # The Zoo's class of schedule would be saved with the model, and `load` would import the Zoo.
+        linear = {
+            name: LinearSchedule(float(hyperparams.pop(name).removeprefix("lin_")), 0, 1)
+            for name in ("learning_rate", "target_kl")
+            if isinstance(hyperparams.get(name), str)
+        }
+        return super()._preprocess_schedules(hyperparams) | linear
+
+
+def _registration() -> Changes:
+    changes: Changes = [(vars(import_module("rl_zoo3.train")), "ExperimentManager", Manager)]
+    for name, agent in AGENTS.items():
+        changes += [
+            (ALGOS, name, agent),
+            (HYPERPARAMS_SAMPLER, name, partial(search.sample, agent)),
+            (HYPERPARAMS_CONVERTER, name, search.convert),
+        ]
+    return changes
 
 
 def register() -> None:
     """Make our agents, their settings and their search spaces known to RL Zoo in this process."""
-    ALGOS.update(AGENTS)
-    for name, agent in AGENTS.items():
-        HYPERPARAMS_SAMPLER[name], HYPERPARAMS_CONVERTER[name] = partial(search.sample, agent), search.convert
-    import_module("rl_zoo3.train").ExperimentManager = Manager  # type: ignore[attr-defined]
+    apply(_registration())
 
 
-@contextmanager
-def _command_line(command: str, arguments: Sequence[str]) -> Iterator[None]:
-    """The Zoo's commands read nothing but `sys.argv`."""
+def _run(command: str, arguments: Sequence[str], **replacements: Any) -> None:
+    """The Zoo's commands read nothing but `sys.argv`, and the globals of their modules."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--env", default="")
     ensure_registered(parser.parse_known_args(arguments)[0].env)
-    register()
-    original, sys.argv = sys.argv, [f"sb3-ext {command}", *arguments]
-    try:
-        yield
-    finally:
-        sys.argv = original
+    with confined([*_registration(), (vars(sys), "argv", [f"sb3-ext {command}", *arguments])]):
+        scope = vars(import_module(f"rl_zoo3.{command}"))
+        with temporarily([(scope, *replacement) for replacement in replacements.items()]):
+            scope[command]()
 
 
 def train(arguments: Sequence[str]) -> None:
@@ -76,11 +94,17 @@ def train(arguments: Sequence[str]) -> None:
     rest += ["--hyperparams", *own.hyperparams] if own.hyperparams else []
     if {"-h", "--help"} & set(rest):
         print("Beside RL Zoo's options below, --demonstrations PATH gives dqfd and bc their data.\n")
-    with _command_line("train", rest):
-        import_module("rl_zoo3.train").train()
+    _run("train", rest)
+
+
+def _load_for_play(agent: Any, path: str, custom_objects: dict[str, Any], **arguments: Any) -> Any:
+    if issubclass(agent, OffPolicyAlgorithm):  # The Zoo shrinks the buffers only of the agents that it lists.
+        arguments |= {"buffer_size": 1, "n_steps": 1} | ({} if "env" in arguments else {"n_envs": 1})
+        custom_objects = custom_objects | {"demonstrations": None}
+    return agent.load(path, custom_objects=custom_objects, **arguments)
 
 
 def enjoy(arguments: Sequence[str]) -> None:
     """RL Zoo's `enjoy`. It looks in `logs`, where `train` writes, unless `--folder` says otherwise."""
-    with _command_line("enjoy", ["--folder", "logs", *arguments]):
-        import_module("rl_zoo3.enjoy").enjoy()
+    loaders = {name: SimpleNamespace(load=partial(_load_for_play, agent)) for name, agent in (ALGOS | AGENTS).items()}
+    _run("enjoy", ["--folder", "logs", *arguments], ALGOS=loaders)

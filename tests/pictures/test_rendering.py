@@ -22,7 +22,9 @@ from sb3_ext import (
     record_gif,
 )
 from sb3_ext.pictures.agent_view import AgentView
+from sb3_ext.pictures.pictures import episode_frames
 from sb3_ext.tabular import policy_evaluation
+from tabular_envs import FiniteMDPEnv
 from tabular_envs.rendering import palette
 from tabular_envs.rendering.picture import MARGIN
 
@@ -141,8 +143,8 @@ def test_an_agent_without_a_critic_gets_its_true_values():
 
 
 def test_other_envs_record_but_do_not_plot(tmp_path):
-    model = NPG("MlpPolicy", make_vec_env("CartPole-v1"))
-    record_gif(model, tmp_path / "pole.gif", max_steps=5)
+    model = NPG("MlpPolicy", make_vec_env("CartPole-v1"), seed=0)
+    record_gif(model, tmp_path / "pole.gif", seed=0, max_steps=8)
     assert Image.open(tmp_path / "pole.gif").n_frames > 2
     with pytest.raises(ValueError, match="Only a gridworld"):
         plot_policy(model)
@@ -157,3 +159,64 @@ def test_learning_is_animated_without_being_changed(tmp_path):
     planner = ValueIteration("TabularPolicy", "Grid/Corners-v0", method="synchronous")
     planner.learn(callback=LearningAnimation(tmp_path / "sweeps.gif"))
     assert Image.open(tmp_path / "sweeps.gif").n_frames == 1 + len(planner.history) == 5
+
+
+def lake_and_its_grid():
+    lake = gym.make("FrozenLake-v1", is_slippery=False)
+    return lake, gym.make("Grid/Custom-v0", layout=[row.tobytes().decode() for row in lake.unwrapped.desc])
+
+
+def cells_visited(view):
+    """By following the arrows, which is also what the recorded episode must do."""
+    arrows, (state, _) = view.learned()["policy"].argmax(1), view.env.reset()
+    cells = [state := view.env.step(arrows[state])[0] for _ in range(6)]
+    assert len(list(episode_frames(view))) == 7
+    assert view.env.state == cells[-1]
+    return cells
+
+
+def test_arrows_follow_the_agents_own_order_of_actions(tmp_path):
+    lake, grid = lake_and_its_grid()
+    model = ValueIteration("TabularPolicy", lake).learn()
+    view = AgentView(model, grid)
+    assert cells_visited(view)[-1] == 15
+    assert_array_equal(view.learned()["q_values"][:, [3, 2, 1, 0]], model.q_table)
+    model.save(tmp_path / "lake")
+    loaded = ValueIteration.load(tmp_path / "lake")
+    assert_array_equal(
+        plot_policy(loaded, env=grid, actions=["left", "down", "right", "up"]), plot_policy(model, env=grid)
+    )
+
+
+def test_arrows_follow_a_wrapper_that_reorders_actions():
+    grid = lake_and_its_grid()[1]
+    model = QLearning("TabularPolicy", gym.wrappers.TransformAction(grid, lambda action: (action + 1) % 4, None))
+    model.q_table[:] = np.roll(ValueIteration("TabularPolicy", lake_and_its_grid()[0]).learn().q_table[:, ::-1], -1, 1)
+    assert cells_visited(AgentView(model))[-1] == cells_visited(AgentView(model, grid))[-1] == 15
+
+
+def test_an_unknown_order_or_another_size_is_refused():
+    lake, grid = lake_and_its_grid()
+    stranger = QLearning("TabularPolicy", FiniteMDPEnv(grid.unwrapped.mdp))
+    for model, options, message in [
+        (stranger, {"env": grid}, "actions="),
+        (stranger, {"env": grid, "actions": ["up", "down"]}, "Each of the agent's actions"),
+        (stranger, {"env": grid, "actions": "NESW"}, "Each of the agent's actions"),
+        (QLearning("TabularPolicy", lake), {"env": GRID}, "knows 16 states"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            plot_policy(model, **options)
+
+
+def test_an_animation_is_what_its_suffix_says(tmp_path):
+    model = ValueIteration("TabularPolicy", gym.make("Grid/Corners-v0", cell_size=20), method="synchronous")
+    for suffix in ("gif", "WEBP", "png"):
+        model.learn(callback=LearningAnimation(tmp_path / f"learning.{suffix}"))
+        record_gif(model, tmp_path / f"episode.{suffix}", seed=0)
+        for name in ("learning", "episode"):
+            with Image.open(tmp_path / f"{name}.{suffix}") as image:
+                assert (image.format, image.is_animated) == (suffix.upper(), True)
+    for write in (LearningAnimation, lambda path: record_gif(model, path)):
+        with pytest.raises(ValueError, match=r"not as \.mp4"):
+            write(tmp_path / "a.mp4")
+    assert len(list(tmp_path.iterdir())) == 6

@@ -1,7 +1,10 @@
-"""`sb3-ext train`, `enjoy` and `show`. Importing RL Zoo patches Gymnasium, so it gets processes of its own."""
+"""`sb3-ext train`, `enjoy` and `show`."""
 
+import os
+import random
 import subprocess
 import sys
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,15 +12,18 @@ import gymnasium as gym
 import numpy as np
 import optuna
 import pytest
+import torch as th
 from PIL import Image
+from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ext import ValueIteration, plot_policy
+from sb3_ext import ACER, DQfD, Rainbow, ValueIteration, plot_policy
 from sb3_ext.cli import main
 from scripted import demonstrations
 
 
 def in_process(function, folder):
-    code = f"import sys; sys.path[:0] = {sys.path!r}; import test_commands; test_commands.{function}()"
+    paths = [str(Path(__file__).parent), *sys.path]
+    code = f"import sys; sys.path[:0] = {paths!r}; import test_commands; test_commands.{function}()"
     result = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-3000:]
     return result.stdout
@@ -84,13 +90,46 @@ def test_every_tuned_entry_builds_its_agent(tmp_path):
     assert "built rainbow MinAtar-Breakout-v1" in in_process("build_every_entry", tmp_path)
 
 
+def global_state():
+    limits = [vars(module).get("TimeLimit") for module in (gym.wrappers, gym.wrappers.common, gym.envs.registration)]
+    generators = random.getstate(), np.random.get_state()[1].tolist(), th.get_rng_state().tolist()
+    return limits, hasattr(np, "bool8"), generators, th.get_num_threads(), list(sys.argv), dict(os.environ)
+
+
+def test_enjoy_builds_no_buffer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    demos, sizes = demonstrations("CartPole-v1", n_episodes=1), []
+    for agent, options in [(Rainbow, {}), (ACER, {}), (DQfD, {"demonstrations": demos})]:
+        name, envs = agent.__name__.lower(), make_vec_env("CartPole-v1", 2)
+        agent("MlpPolicy", envs, **options).save(f"logs/{name}/CartPole-v1_1/CartPole-v1.zip")
+
+        def predict(model, *arguments, original=agent.predict, **keywords):
+            sizes.append(len(model.replay_buffer.actions))
+            return original(model, *arguments, **keywords)
+
+        monkeypatch.setattr(agent, "predict", predict)
+        main(f"enjoy --algo {name} --env CartPole-v1 -n 1 --no-render".split())
+    assert len(sizes) == 3
+    assert max(sizes) < 10
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))["project"]
+    assert capsys.readouterr().out == f"sb3-ext {project['version']}\n"
+
+
 def search():
+    before = global_state()
     command = "train --algo sarsa --env Grid/Cliff-v0 -n 300 --storage study.log --study-name shared --eval-episodes 1"
     main(f"{command} -optimize --n-trials 3 --no-optim-plots".split())
-    main(f"{command} --trial-id 1 --uuid".split())
+    main(f"{command} --trial-id 1 --uuid --num-threads 2".split())
+    assert global_state() == before
+    assert "sarsa" not in sys.modules["rl_zoo3"].ALGOS
 
 
-def test_two_workers_share_one_study(tmp_path):
+def test_two_workers_share_one_study_and_leave_their_processes_as_they_were(tmp_path):
     with ThreadPoolExecutor() as pool:
         outputs = list(pool.map(in_process, ["search"] * 2, [tmp_path] * 2))
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "study.log")))
@@ -144,7 +183,7 @@ def test_show_stays_open_until_it_is_closed(monkeypatch):
         ("Grid/Clif-v0", "Did you mean: `Cliff`"),
         ("Grid/Cliff-v0 --gamma 2", "gamma must be"),
         ("Grid/Cliff-v0 --env-kwargs colour=1", "colour"),
-        ("Grid/Cliff-v0 --animate sweeps -o a.png", "saved as a .gif"),
+        ("Grid/Cliff-v0 --animate sweeps -o a.jpg", "saved as a .gif"),
     ],
 )
 def test_show_explains_bad_input(arguments, message):
