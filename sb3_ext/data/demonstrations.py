@@ -19,7 +19,7 @@ from sb3_ext.data.formats import buffers, detect, minari, npz
 
 
 def _layout(episode: Episode) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape[1:] for name, array in episode.arrays().items()}
+    return {name: array.shape[1:] for name, array in episode.arrays().items() if name != "probabilities"}
 
 
 class Demonstrations:
@@ -43,7 +43,8 @@ class Demonstrations:
     @classmethod
     def from_episodes(cls, episodes: Iterable[Any]) -> Self:
         """From mappings or objects with Minari's fields: `observations` (T + 1), `actions`, `rewards`, `terminations`
-        and `truncations` (T). `action_masks`, or Minari's `infos["action_mask"]` (T + 1), is optional.
+        and `truncations` (T). `action_masks`, or Minari's `infos["action_mask"]` (T + 1), and `probabilities` (T) are
+        optional.
         """
         return cls(episodes)
 
@@ -56,18 +57,23 @@ class Demonstrations:
         seed: int | None = None,
         deterministic: bool = True,
         max_episode_steps: int = 100_000,
+        use_masks: bool = True,
     ) -> Self:
         """Record a policy: anything with SB3's `predict`, or a function from one observation to an action.
 
+        A function with an `action_masks` parameter is given the mask. For Discrete actions it may return
+        `(action, probability)`; a model's probabilities are recorded by themselves.
+
         :param seed: seeds the env.
         :param max_episode_steps: an episode that lasts this long is recorded as truncated.
+        :param use_masks: give the env's action masks to the policy, and record them.
         """
         check_count("n_episodes", n_episodes)
         check_count("max_episode_steps", max_episode_steps)
         if isinstance(env, str):
             with closing(gym.make(env)) as made:
-                return cls.collect(policy, made, n_episodes, seed, deterministic, max_episode_steps)
-        return cls(play(policy, env, n_episodes, seed, deterministic, max_episode_steps))
+                return cls.collect(policy, made, n_episodes, seed, deterministic, max_episode_steps, use_masks)
+        return cls(play(policy, env, n_episodes, seed, deterministic, max_episode_steps, use_masks))
 
     @classmethod
     def load(

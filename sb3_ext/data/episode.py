@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from sb3_ext.common.masks import KEY as MASK_KEY
 from sb3_ext.common.observations import select
 from sb3_ext.networks.network import Observations
 
-#: Where Gymnasium's infos and Dict observations keep a mask.
-MASK_KEY = "action_mask"
+#: Where Minari's infos keep the chance of the action that led to each observation.
+PROBABILITY_KEY = "action_probability"
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +22,7 @@ class Episode:
         the keys "0", "1", … if their shapes differ.
     :param rewards: None if the source has none.
     :param action_masks: `[T + 1, width]` in sb3-contrib's layout, true where an action was legal; None if all were.
+    :param probabilities: the chance with which the logger took each action; None if that is unknown.
     """
 
     observations: Observations
@@ -29,6 +31,7 @@ class Episode:
     terminations: np.ndarray
     truncations: np.ndarray
     action_masks: np.ndarray | None = None
+    probabilities: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -143,8 +146,15 @@ def _masks(values: Any, length: int) -> np.ndarray:
     return masks.astype(bool, copy=False)
 
 
+def _probabilities(values: Any, length: int) -> np.ndarray:
+    chances = _column("probabilities", values, length).astype(np.float64)
+    if (wrong := (chances <= 0) | (chances > 1 + 1e-6)).any():
+        raise ValueError(f"probabilities must lie in (0, 1], but step {wrong.argmax()} has {chances[wrong][0]:g}")
+    return chances
+
+
 def read_episode(source: Any) -> Episode:
-    """A checked copy of a mapping or an object with the fields of `Episode`, or with masks in `infos`."""
+    """A checked copy of a mapping or an object with the fields of `Episode`, or with the optional ones in `infos`."""
     given = {name: _field(source, name) for name in FIELDS}
     for name in ("observations", "actions", "terminations", "truncations"):
         if given[name] is None:
@@ -166,6 +176,8 @@ def read_episode(source: Any) -> Episode:
         masks = infos.get(MASK_KEY)
         if isinstance(masks, Mapping):  # Minari's form of Gymnasium's tuple, with a mask for each choice.
             masks = np.hstack([masks[key] for key in sorted(masks, key=lambda key: (len(key), key))])
+    if (chances := given["probabilities"]) is None and isinstance(infos, Mapping) and PROBABILITY_KEY in infos:
+        chances = infos[PROBABILITY_KEY][-length:]
     return Episode(
         observations,
         actions,
@@ -173,4 +185,5 @@ def read_episode(source: Any) -> Episode:
         _flags("terminations", given["terminations"], length),
         _flags("truncations", given["truncations"], length),
         None if masks is None else _masks(masks, length + 1),
+        None if chances is None else _probabilities(chances, length),
     )

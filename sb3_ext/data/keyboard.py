@@ -1,8 +1,9 @@
 """Recording demonstrations from the keyboard."""
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Mapping
 from contextlib import closing, suppress
-from itertools import count, islice
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ext.common.files import PathLike, with_default_suffix
-from sb3_ext.data.collect import Recording
+from sb3_ext.data.collect import play
 from sb3_ext.data.demonstrations import Demonstrations
+from sb3_ext.data.episode import Episode, read_episode
 from sb3_ext.data.formats import npz
-from sb3_ext.data.transitions import Transitions
+from sb3_ext.data.transitions import Transitions, allowed
 from tabular_envs import GridEnv
 from tabular_envs.rendering.canvas import pygame
 from tabular_envs.rendering.window import Window
@@ -56,21 +58,24 @@ class _Quit(Exception):
 
 
 class _Keyboard:
-    def __init__(self, window: Window, keys: Mapping[str, Any], space: spaces.Space) -> None:
+    """A policy that shows the env and asks the player."""
+
+    def __init__(self, window: Window, keys: Mapping[str, Any], env: gym.Env, fps: float) -> None:
         pygame.display.init()
-        self._window, self._actions = window, {}
+        self._window, self._env, self._seconds, self._actions = window, env, 1 / fps, {}
         for name, value in keys.items():
             try:
                 code = None if name == IDLE else pygame.key.key_code(name)
             except ValueError:
                 raise ValueError(f"There is no key called {name!r}") from None
-            self._actions[code] = _as_action(name, value, space)
+            self._actions[code] = _as_action(name, value, env.action_space)
         self.real_time = None in self._actions
         self._held: list[int] = []
 
-    def next_action(self, frame: np.ndarray, seconds: float, legal: np.ndarray | None, wait: bool) -> Any:
-        """In real time, the newest key that is down or was tapped. Otherwise, and if `wait`, the next key pressed."""
-        self._window.show(frame, seconds if self.real_time else 0)
+    def predict(self, _: Any, episode_start: np.ndarray, action_masks: np.ndarray | None) -> tuple[np.ndarray, None]:
+        """In real time, the newest key that is down or was tapped. Otherwise, and at first, the next key pressed."""
+        frame: Any = self._env.render()
+        self._window.show(frame, self._seconds if self.real_time else 0)
         while not self._window.closed:
             tapped = None
             while tapped is None and (event := pygame.event.poll()):
@@ -82,30 +87,12 @@ class _Keyboard:
                     self._held = [key for key in self._held if key != event.key]
                 elif event.type == pygame.WINDOWEXPOSED:
                     self._window.show(frame)
-            if tapped is not None or (self.real_time and not wait):
-                action = self._actions[self._held[-1] if self._held else None]
-                if legal is None or legal[action]:
-                    return action
+            if tapped is not None or (self.real_time and not episode_start[0]):
+                actions = np.array([self._actions[self._held[-1] if self._held else None]])
+                if action_masks is None or allowed(action_masks, actions, self._env.action_space)[0]:
+                    return actions, None
             pygame.time.wait(5)
         raise _Quit
-
-
-def _mask(env: gym.Env, info: dict[str, Any]) -> np.ndarray | None:
-    mask = env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else info.get("action_mask")
-    return np.array(mask, bool) if mask is not None and isinstance(env.action_space, spaces.Discrete) else None
-
-
-def _episodes(env: gym.Env, keyboard: _Keyboard, seed: int | None, fps: float) -> Iterator[Recording]:
-    for number in count():
-        observation, info = env.reset(seed=None if number else seed)
-        episode, over = Recording(observation, mask := _mask(env, info)), False
-        while not over:
-            frame: Any = env.render()
-            action = keyboard.next_action(frame, 1 / fps, mask, wait=not episode.actions)
-            observation, reward, terminated, truncated, info = env.step(action)
-            episode.add(action, reward, observation, terminated, truncated, mask := _mask(env, info))
-            over = terminated or truncated
-        yield episode
 
 
 def _existing(path: Path, env: gym.Env) -> list[Any]:
@@ -114,8 +101,18 @@ def _existing(path: Path, env: gym.Env) -> list[Any]:
     demonstrations = Demonstrations.load(path)
     if path.suffix != ".npz" or npz.VERSION_KEY not in npz.read_npz(path, unused=["infos"]):
         raise ValueError(f"{path} is in another program's format, so it cannot be added to. Choose a new file.")
-    Transitions.of(demonstrations, env.observation_space, env.action_space)
+    Transitions.of(demonstrations, env.observation_space, env.action_space, use_masks=False)
     return demonstrations.episodes
+
+
+def _masked_alike(episodes: list[Episode]) -> list[Episode]:
+    """If some have masks, the others get ones that allow everything."""
+    if not (shapes := [one.action_masks.shape[1:] for one in episodes if one.action_masks is not None]):
+        return episodes
+    return [
+        replace(one, action_masks=np.ones((len(one) + 1, *shapes[0]), bool)) if one.action_masks is None else one
+        for one in episodes
+    ]
 
 
 def record(
@@ -125,12 +122,14 @@ def record(
     n_episodes: int | None = None,
     seed: int | None = None,
     fps: float | None = None,
+    use_masks: bool = True,
 ) -> int:
     """Play `env`, made with `render_mode="rgb_array"`, until Esc. Returns how many episodes were added to `path`.
 
     The file is rewritten atomically after each episode. An unfinished episode is not kept.
 
     :param keys: from pygame's key names, and `"none"`, to actions.
+    :param use_masks: ignore the keys of illegal actions, and record the masks.
     """
     if env.render_mode != "rgb_array":
         raise ValueError('Recording needs an env made with render_mode="rgb_array"')
@@ -143,10 +142,12 @@ def record(
         closing(Window(f"{', '.join(key for key in keys if key != IDLE)} to play; Esc to stop")) as window,
         suppress(_Quit),
     ):
-        keyboard = _Keyboard(window, keys, env.action_space)
-        for episode in islice(_episodes(env, keyboard, seed, fps or env.metadata.get("render_fps", 30)), n_episodes):
+        keyboard = _Keyboard(window, keys, env, fps or env.metadata.get("render_fps", 30))
+        for episode in play(
+            keyboard, env, sys.maxsize if n_episodes is None else n_episodes, seed, use_masks=use_masks
+        ):
             # Read again each time, in case another program has added to the file.
-            recorded = Demonstrations([*_existing(path, env), episode])
+            recorded = Demonstrations(_masked_alike([*_existing(path, env), read_episode(episode)]))
             recorded.save(path)
             n_added += 1
             print(f"Saved episode {len(recorded)} to {path}, with a return of {sum(episode.rewards):g}", flush=True)

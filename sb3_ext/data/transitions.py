@@ -7,9 +7,11 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_ext.common.masks import KEY as MASK_KEY
+from sb3_ext.common.masks import choice_sizes
 from sb3_ext.common.observations import join, select
 from sb3_ext.data.demonstrations import Demonstrations
-from sb3_ext.data.episode import MASK_KEY, Episode
+from sb3_ext.data.episode import Episode
 from sb3_ext.data.fitting import fit, fit_each
 from sb3_ext.networks.network import Observations
 from sb3_ext.ops.returns import discounted_sums
@@ -21,18 +23,15 @@ def _observation_rows(ends: np.ndarray) -> np.ndarray:
     return steps + np.searchsorted(ends, steps)
 
 
-def _mask_sizes(space: spaces.Space) -> list[int]:
-    """How many entries of a flat mask belong to each part of an action."""
-    if isinstance(space, spaces.MultiBinary):
-        return [2] * int(np.prod(space.shape))
-    if isinstance(space, spaces.MultiDiscrete):
-        return space.nvec.ravel().tolist()
-    return [int(space.n)] if isinstance(space, spaces.Discrete) else []
+def allowed(masks: np.ndarray, actions: np.ndarray, space: spaces.Space) -> np.ndarray:
+    """`[N]`: whether each action's mask allows every part of it."""
+    parts = (actions - getattr(space, "start", 0)).reshape(len(actions), -1).astype(np.int64)
+    return np.take_along_axis(masks, parts + np.cumsum([0, *choice_sizes(space)[:-1]]), 1).all(1)
 
 
 def _masks(episodes: list[Episode], observations: Any, actions: np.ndarray, space: spaces.Space) -> np.ndarray | None:
     """`[N, 2, width]`: the masks before and after each step, which must allow what was done."""
-    sizes = _mask_sizes(space)
+    sizes = choice_sizes(space)
     if episodes[0].action_masks is not None:
         masks = np.concatenate([one.action_masks for one in episodes])
     elif sizes and isinstance(observations, dict) and MASK_KEY in observations:
@@ -44,8 +43,7 @@ def _masks(episodes: list[Episode], observations: Any, actions: np.ndarray, spac
     ends, firsts = np.cumsum(list(map(len, episodes))) - 1, np.cumsum([0, *sizes[:-1]])
     masks = masks.reshape(len(masks), -1)[_observation_rows(ends)[:, None] + [0, 1]]
     masks[ends[[one.terminations[-1] for one in episodes]], 1] = True
-    taken = (actions - getattr(space, "start", 0)).reshape(len(actions), -1).astype(np.int64) + firsts
-    if not (legal := np.take_along_axis(masks[:, 0], taken, 1).all(1)).all():
+    if not (legal := allowed(masks[:, 0], actions, space)).all():
         raise ValueError(
             f"the action at step {legal.argmin()} is forbidden by its action mask. use_masks=False ignores masks."
         )

@@ -236,6 +236,7 @@ class WindowBuffer(ReplayBuffer):
         slots = self.storage.in_order_of_episode()
         steps, space = self.storage.steps[slots], self.action_space
         columns = {"actions": steps["action"], "rewards": steps["reward"], "terminations": steps["terminated"]}
+        columns["probabilities"] = steps["probability"]
         columns["truncations"] = (steps["successor"] < 0) & ~steps["terminated"]
         if isinstance(space, spaces.MultiDiscrete):
             columns["actions"] = combinations(tuple(choice_sizes(space)))[steps["action"]]

@@ -508,3 +508,18 @@ def test_minaris_infos_with_a_mask_for_each_choice():
         "parts-v0", [minari.data_collector.EpisodeBuffer(**one.arrays(), infos=infos)], env
     )
     assert_array_equal(Demonstrations.load("parts-v0")[0].action_masks, [[1, 0, 0, 1, 1]] * 6)
+
+
+def test_probabilities_in_every_format_that_can_hold_them(tmp_path):
+    (tmp_path / "log.csv").write_text("obs,action,reward,action_prob,terminated\n0,1,1,0.25,0\n1,0,1,0.5,1\n")
+    log = Demonstrations.load(tmp_path / "log.csv")
+    assert (log[0].actions.tolist(), log[0].probabilities.tolist()) == ([1, 0], [0.25, 0.5])
+    with h5py.File(tmp_path / "log.h5", "w") as file:
+        file.update(observations=[0, 1], actions=[1, 0], rewards=[1, 1], terminals=[0, 1])
+        file["infos/action_log_probs"] = np.log([0.25, 0.5])
+    assert Demonstrations.load(tmp_path / "log.h5") == log
+    log.to_minari("chances-v0", "FrozenLake-v1", description="", algorithm_name="scripted")
+    assert Demonstrations.load("chances-v0") == log
+    (tmp_path / "log.csv").write_text("obs,action,probability,terminated\n0,1,25,1\n")
+    with pytest.raises(ValueError, match=r"episode 0: probabilities must lie in \(0, 1\], but step 0 has 25"):
+        Demonstrations.load(tmp_path / "log.csv")

@@ -79,3 +79,25 @@ def test_files_that_cannot_be_added_to_are_left_alone(tmp_path):
 def test_a_bad_key_map_is_explained(keys, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
         main(["record", *GRID, "--keys", keys, "-o", str(tmp_path / "demos")])
+
+
+@pytest.mark.parametrize("use_masks", [True, False])
+def test_keys_of_illegal_actions_are_ignored_in_any_discrete_space(tmp_path, use_masks):
+    class Switches(gym.Env):
+        observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.MultiBinary(2)
+        render_mode = "rgb_array"
+
+        def reset(self, *, seed=None, options=None):
+            return 0, {"action_mask": [1, 1, 1, 0]}
+
+        def step(self, action):
+            return 0, 0.0, True, False, {}
+
+        def render(self):
+            return np.zeros((8, 8, 3), np.uint8)
+
+    press("a", "b")
+    record(Switches(), tmp_path / "demos", {"a": [0, 1], "b": [1, 0]}, 1, use_masks=use_masks)
+    (episode,) = Demonstrations.load(tmp_path / "demos.npz")
+    assert episode.actions.tolist() == ([[1, 0]] if use_masks else [[0, 1]])
+    assert episode.action_masks[0].tolist() == [1, 1, 1, 0] if use_masks else episode.action_masks is None

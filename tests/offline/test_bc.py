@@ -1,7 +1,11 @@
+from copy import deepcopy
+from itertools import product
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.callbacks import EvalCallback
@@ -9,9 +13,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
-from helpers import At, record_logs
+from helpers import At, randomize, record_logs
 from sb3_ext import BC, NPG, REINFORCE, ActorCritic, Demonstrations
-from toy_envs import VECTOR, Noise, Table
+from toy_envs import MIXED, VECTOR, Noise, Table
 
 
 def decaying(left):
@@ -42,7 +46,7 @@ def test_it_recovers_a_gaussians_mean_and_deviation():
         policy_kwargs={"net_arch": []},
         seed=0,
     ).learn(40_000)
-    assert_allclose(model.policy.action_net.weight.detach(), -0.3 * np.eye(3), atol=0.02)
+    assert_allclose(model.predict(np.eye(3), deterministic=True)[0], -0.3 * np.eye(3), atol=0.02)
     assert_allclose(model.policy.log_std.detach().exp(), 0.1, atol=0.01)
 
 
@@ -103,3 +107,105 @@ def test_a_model_that_cannot_take_the_actor_is_refused(cloned):
     ]:
         with pytest.raises(ValueError, match=message):
             cloned.warm_start(model)
+
+
+def one_step_each(states, actions, masks):
+    ending = {"terminations": [True], "truncations": [False]}
+    return [
+        {"observations": [state, state], "actions": [action], "action_masks": [mask, mask]} | ending
+        for state, action, mask in zip(states, actions, masks, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("space", "sizes"),
+    [(spaces.Discrete(4), [4]), (spaces.MultiDiscrete([1, 3]), [1, 3]), (spaces.MultiBinary(2), [2, 2])],
+)
+def test_the_masked_likelihood_and_its_gradient_against_enumeration(space, sizes):
+    masks = np.array([[1, 0, 1, 1], [1, 1, 0, 1]], bool)
+    joint, firsts = np.array(list(product(*map(range, sizes)))), np.cumsum([0, *sizes[:-1]])
+    legal = masks[:, joint + firsts].all(2)
+    taken = [np.flatnonzero(row)[-1] for row in legal]
+    log = one_step_each([0, 1], joint[taken].reshape(2, *space.shape), masks) * 2
+    options = {"held_out": 0.5, "ent_coef": 0.3, "policy_kwargs": {"net_arch": [], "optimizer_class": th.optim.SGD}}
+    model = randomize(BC("MlpPolicy", Noise(spaces.Discrete(2), space), 1.0, 2, demonstrations=log, **options))
+    layer = deepcopy(model.policy.action_net)
+    logits = layer(th.eye(2))
+    scores = (
+        logits @ th.tensor(joint.T).float()
+        if isinstance(space, spaces.MultiBinary)
+        else logits[:, joint + firsts].sum(2)
+    )
+    logs = [scores[state][legal[state]].log_softmax(0) for state in range(2)]
+    loss, entropy = -sum(one[-1] for one in logs) / 2, -sum(one.exp() @ one for one in logs) / 2
+    assert model.held_out_loss() == pytest.approx(loss.item())
+    (gradient,) = th.autograd.grad(loss - 0.3 * entropy, layer.weight)
+    th.testing.assert_close(model.learn(2).policy.action_net.weight, layer.weight - gradient)
+    assert all(legal[state, (joint == model.predict(state)[0]).all(1).argmax()] for state in [0, 1] * 20)
+
+
+def test_a_forbidden_action_is_refused_with_its_place():
+    log = one_step_each([0, 1], [0, 1], [[1, 0, 0]] * 2)
+    with pytest.raises(ValueError, match="episode 1: the action at step 0 is forbidden"):
+        BC("MlpPolicy", Noise(spaces.Discrete(2)), demonstrations=log)
+    model = BC("MlpPolicy", Noise(spaces.Discrete(2)), demonstrations=log, use_masks=False, seed=0).learn(2000)
+    assert model.predict(np.arange(2), deterministic=True)[0].tolist() == [0, 1]
+
+
+def in_units(gains, reach, shift=0):
+    """An env with two Box actions, and the same scripted log of it whatever its units."""
+    env = Noise(spaces.Box(-np.inf, np.inf, (3,)), spaces.Box(np.float32(-reach), np.float32(3 * reach)))
+    states = np.random.default_rng(0).normal(shift, size=(201, 3)).astype(np.float32)
+    episode = {"observations": states * gains, "actions": (np.tanh(states[:-1, :2] - shift) + 1) * reach}
+    return env, [episode | dict.fromkeys(["terminations", "truncations"], np.zeros(200))]
+
+
+def test_powers_of_two_in_observations_and_actions_change_nothing():
+    actions = []
+    for gains, reach in [(np.ones(3), np.ones(2)), (2.0 ** np.array([12, -9, 0]), 2.0 ** np.array([11, -5]))]:
+        env, log = in_units(gains, reach)
+        model = BC("MlpPolicy", env, demonstrations=log, ent_coef=0.01, seed=0).learn(3000)
+        actions.append(model.predict(log[0]["observations"])[0] / reach)
+    assert_array_equal(*actions)
+    assert np.corrcoef(actions[0][:-1].ravel(), (log[0]["actions"] / reach).ravel())[0, 1] > 0.3
+
+
+@pytest.mark.parametrize("space", ["box", "dict"])
+@pytest.mark.parametrize(("agent", "cloned_with_scales"), [(PPO, True), (NPG, True), (NPG, False)])
+def test_the_handover_carries_the_scales_or_folds_them_in(space, agent, cloned_with_scales):
+    env, log = in_units(np.array([1000, 0.01, 1]), np.array([500, 0.1]), shift=3)
+    policy, states = "MlpPolicy", log[0]["observations"]
+    if space == "dict":
+        env = Noise(MIXED, env.action_space)
+        log = Demonstrations.collect(lambda _: env.action_space.sample(), env, 5, seed=0)
+        policy, states = "MultiInputPolicy", log[0].observations
+    clone = BC(policy, env, demonstrations=log, auto_scale=cloned_with_scales, seed=0).learn(500)
+    model = clone.warm_start(agent(policy, env, device="cpu"), critic_steps=100, min_std=0)
+    ours, theirs = (
+        one.policy.get_distribution(one.policy.obs_to_tensor(states)[0]).distribution for one in (clone, model)
+    )
+    th.testing.assert_close(theirs.scale, ours.scale)
+    assert_allclose(*(one.predict(states, deterministic=True)[0] / [500, 0.1] for one in (clone, model)), atol=1e-4)
+
+
+def test_an_extra_loss_against_autograd():
+    def penalty(distribution, observations):
+        return (distribution.mode()[:, 0] * observations[:, 1]).square().mean()
+
+    class Penalized(BC):
+        def extra_loss(self, batch):
+            return penalty(batch.distribution, batch.observations) + self.policy.action_net.weight.square().sum()
+
+    env, log = in_units(np.array([8, 0.01, 1]), np.array([50, 0.1]))
+    options = {"held_out": 0, "policy_kwargs": {"optimizer_class": th.optim.SGD}}
+    model = Penalized("MlpPolicy", env, 0.01, 200, demonstrations=log, seed=0, **options).learn(200)
+    policy = deepcopy(model.policy)
+    states, actions = (th.tensor(log[0][name][:200]).float() for name in ("observations", "actions"))
+    distribution = policy.get_distribution(states)
+    loss = (
+        penalty(distribution, states) - distribution.log_prob(actions).mean() + policy.action_net.weight.square().sum()
+    )
+    policy.zero_grad()
+    loss.backward()
+    th.optim.SGD(policy.parameters(), 0.01).step()
+    th.testing.assert_close(model.learn(200).policy.state_dict(), policy.state_dict())

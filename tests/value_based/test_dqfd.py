@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ def test_every_loss_gradient_and_priority_on_a_worked_case():
         "truncations": [0, 1],
     }
     options = {"gamma": 0.5, "n_step_weight": 2.0, "margin_weight": 3.0, "l2_weight": 0.01, "max_grad_norm": np.inf}
+    options |= {"auto_scale": False, "huber_delta": 1, "priority_beta": 0.6, "margin": 0.8}
     policy_kwargs = {"net_arch": [], "optimizer_class": th.optim.SGD}
     model = DQfD(
         "MlpPolicy",
@@ -131,3 +134,42 @@ def test_it_needs_demonstrations_with_rewards():
     episode = {"observations": [0, 1], "actions": [0], "terminations": [1], "truncations": [0]}
     with pytest.raises(ValueError, match="no rewards"):
         DQfD("MlpPolicy", branching_mdp(), demonstrations=[episode])
+
+
+def test_powers_of_two_in_observations_and_rewards_change_nothing():
+    def actions(gains, pay):
+        env = gym.wrappers.TransformReward(gym.make("CartPole-v1", max_episode_steps=30), lambda reward: reward * pay)
+        env = gym.wrappers.TransformObservation(env, lambda state: state * gains, gym.spaces.Box(-np.inf, np.inf, (4,)))
+        log = Demonstrations.collect(lambda state: balance(state / gains), env, 3, seed=0)
+        model = DQfD("MlpPolicy", env, demonstrations=log, pretrain_steps=50, exploration_final_eps=0.2, seed=0).learn(
+            300
+        )
+        return model.replay_buffer.actions[:300], model.q_values(log[0].observations) / pay
+
+    for plain, scaled in zip(actions(np.float32(1), 1), actions(np.float32([1024, 1 / 64, 1, 8]), 4096), strict=True):
+        assert_array_equal(plain, scaled)
+
+
+def test_an_extra_loss_against_autograd():
+    def penalty(q_values, actions, scale):
+        return ((q_values / scale).logsumexp(1) - q_values.gather(1, actions.view(-1, 1))[:, 0] / scale).mean()
+
+    class Conservative(DQfD):
+        def extra_loss(self, batch):
+            self.seen = batch.observations, batch.actions
+            return penalty(batch.q_values, batch.actions, batch.value_scale)
+
+    log = Demonstrations.collect(balance, gym.make("CartPole-v1", max_episode_steps=30), 1, seed=0)
+    options = {"max_grad_norm": None, "policy_kwargs": {"optimizer_class": th.optim.SGD}, "seed": 0}
+    plain = DQfD("MlpPolicy", "CartPole-v1", 0.1, demonstrations=log, **options).pretrain(1)
+    model = Conservative("MlpPolicy", "CartPole-v1", 0.1, demonstrations=log, **options)
+    start = deepcopy(model.q_net.state_dict())
+    model.pretrain(1)
+    twin = deepcopy(model.policy).q_net
+    twin.load_state_dict(start)
+    gradients = th.autograd.grad(
+        penalty(twin(model.seen[0]), model.seen[1], model.value_scale), list(twin.parameters())
+    )
+    assert model.value_scale > 2
+    for after, without, gradient in zip(model.q_net.parameters(), plain.q_net.parameters(), gradients, strict=True):
+        th.testing.assert_close(after, without - 0.1 * gradient)

@@ -34,7 +34,9 @@ def read(buffer: ReplayBuffer) -> Iterator[Fields]:
     if not isinstance(buffer, ReplayBuffer):
         raise TypeError(f"Expected a ReplayBuffer, such as model.replay_buffer, not {type(buffer).__name__}")
     if hasattr(buffer, "as_columns"):
-        yield from split_steps(buffer.as_columns())
+        for episode in split_steps(buffer.as_columns()):
+            # A buffer holds 1 where it does not know.
+            yield episode | {"probabilities": None} if (episode["probabilities"] == 1).all() else episode
     else:
         for env in range(buffer.n_envs):
             yield from _sb3_env(buffer, env)

@@ -42,7 +42,7 @@ def unwrap_columns(values: Any) -> Any:
 
 def split_steps(columns: Mapping[str, Any], max_episode_steps: int | None = None) -> Iterator[Fields]:
     """Episodes from N rows of `observations` and `actions` and, where they exist, `rewards`, `terminations`,
-    `truncations`, `next_observations`, `starts`, `action_masks` and `next_action_masks`.
+    `truncations`, `next_observations`, `starts`, `action_masks`, `next_action_masks` and `probabilities`.
 
     An episode ends at a flag, before a start, where `next_observations` does not lead to the next row, and with the
     data; and after `max_episode_steps` if no timeout or start is marked. Where the final observation or mask is not
@@ -90,8 +90,11 @@ def split_steps(columns: Mapping[str, Any], max_episode_steps: int | None = None
         else:
             rows = slice(start, stop - 1)
         if rows.stop > start:
-            paid = None if rewards is None else rewards[rows]
-            yield episode_fields(seen, actions[rows], paid, terminated, truncated) | {"action_masks": legal}
+            paid, chances = (
+                None if column is None else column[rows] for column in (rewards, columns.get("probabilities"))
+            )
+            optional = {"action_masks": legal, "probabilities": chances}
+            yield episode_fields(seen, actions[rows], paid, terminated, truncated) | optional
 
 
 def episode_fields(

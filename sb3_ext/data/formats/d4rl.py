@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from sb3_ext.common.observations import apply
 from sb3_ext.data.formats import hdf5
 from sb3_ext.data.formats.common import Fields, check_size, require, split_steps
 
 NAMES = {name: name for name in ("observations", "actions", "rewards", "next_observations")}
 NAMES |= {"terminals": "terminations", "timeouts": "truncations"}
+NAMES |= {"infos/action_log_probs": "log_probabilities", "probabilities": "probabilities"}
 NAMES |= {
     theirs: f"{when}action_masks"
     for when in ("", "next_")
@@ -27,4 +30,7 @@ def read(path: Path, max_episode_steps: int | None) -> Iterator[Fields]:
         arrays = [array for found in members.values() for array in found.values()]
         check_size(hdf5.checked_bytes(arrays, max_rows=len(members["actions"][""])))
         columns = {NAMES[name]: apply(lambda array: array[()], one.get("", one)) for name, one in members.items()}
+        logs = columns.pop("log_probabilities", None)
+        if logs is not None and columns["actions"].size == len(logs) and not (columns["actions"] % 1).any():
+            columns.setdefault("probabilities", np.exp(logs))  # Of other actions they are densities.
         return split_steps(columns, max_episode_steps)

@@ -13,6 +13,7 @@ ALIASES = {
     "action_masks": "action_mask action_masks",
     "next_action_masks": "next_action_mask next_action_masks",
     "rewards": "reward rewards",
+    "probabilities": "probability probabilities action_probability action_probabilities action_prob propensity",
     "terminations": "terminated termination terminations terminal terminals",
     "truncations": "truncated truncation truncations timeout timeouts",
     "episode": "episode episode_id",
@@ -84,7 +85,7 @@ def fields_in(header: list[str], given: Mapping[str, Any]) -> set[str | None]:
 
 
 def _in_order(field: str, parts: dict[Any, int], observed: dict[Any, int]) -> int | list[int]:
-    if field == "actions" and None in parts:  # Such as action_name or action_prob, beside the action.
+    if field == "actions" and None in parts:  # Such as action_name, beside the action.
         parts = {part: place for part, place in parts.items() if not isinstance(part, str)}
     if list(parts) == [None]:
         return parts[None]
@@ -106,7 +107,7 @@ def find(header: list[str], given: Mapping[str, Any]) -> Columns:
         places: list[Any] = [_place(name, header) for name in _listed(names)]
         if None in places:
             raise ValueError(f"there is no column {_listed(names)[places.index(None)]!r}")
-        if len(places) > 1 and field in ("rewards", "step"):
+        if len(places) > 1 and field in ("rewards", "probabilities", "step"):
             raise ValueError(f"{field} must be one column, not {names}")
         if places:
             columns[field] = places[0] if isinstance(names, str) else places

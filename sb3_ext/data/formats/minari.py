@@ -10,7 +10,8 @@ import numpy as np
 
 from sb3_ext.common.checks import observation_bytes
 from sb3_ext.common.extras import import_extra
-from sb3_ext.data.episode import MASK_KEY, Episode
+from sb3_ext.common.masks import KEY as MASK_KEY
+from sb3_ext.data.episode import PROBABILITY_KEY, Episode
 from sb3_ext.data.fitting import fit, fit_each
 from sb3_ext.data.formats import hdf5
 from sb3_ext.data.formats.common import check_size, require
@@ -54,10 +55,13 @@ def write(episodes: Sequence[Episode], dataset_id: str, env: Any, **metadata: An
     )
 
     def as_buffer(episode: Episode) -> Any:
+        infos: Any = {} if episode.action_masks is None else {MASK_KEY: episode.action_masks.astype(np.int8)}
+        if episode.probabilities is not None:
+            infos[PROBABILITY_KEY] = np.r_[1, episode.probabilities]  # The first info is the reset's.
         return buffers.EpisodeBuffer(
             observations=fit("observations", episode.observations, observation_space, strict=True),
             actions=fit("actions", episode.actions, action_space, strict=True),
-            infos=None if episode.action_masks is None else {MASK_KEY: episode.action_masks.astype(np.int8)},
+            infos=infos or None,
             **{name: getattr(episode, name) for name in ("rewards", "terminations", "truncations")},
         )
 

@@ -18,6 +18,8 @@ VERSION_KEY, VERSION = "sb3_ext_demonstrations", 1
 
 def to_arrays(episodes: Sequence[Episode]) -> dict[str, np.ndarray]:
     parts = [episode.arrays() for episode in episodes]
+    if any(episode.probabilities is not None for episode in episodes):
+        parts = [{"probabilities": np.full(len(part["actions"]), np.nan)} | part for part in parts]
     joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return {VERSION_KEY: np.array(VERSION), "episode_lengths": np.array(list(map(len, episodes))), **joined}
 
@@ -36,6 +38,8 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> Iterator[dict[str, Any]]:
         pieces[name] = np.split(arrays[name], rows.cumsum()[:-1])
     for index in range(len(lengths)):
         episode: dict[str, Any] = {name: parts[index] for name, parts in pieces.items()}
+        if (chances := episode.get("probabilities")) is not None and (chances != chances).all():
+            del episode["probabilities"]
         prefix = "observations/"
         if keyed := {name.removeprefix(prefix): episode[name] for name in arrays if name.startswith(prefix)}:
             episode["observations"] = keyed
