@@ -164,7 +164,7 @@ class Units(nn.Module):
         state = {name: buffer.clone() for name, buffer in self.state_dict().items()}
         for name, value in state.items():
             if name.endswith("transform"):
-                value[0], value[1], value[2:] = 0, 1, np.finfo(np.float32).max
+                value[0], value[1], value[2:] = 0, 1, th.finfo(th.float32).max
             elif not name.endswith("moments"):
                 value.fill_(1 if name == "scale" else math.inf)
         return state
