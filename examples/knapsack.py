@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.monitor import Monitor
 
 from options import parse_options
 
@@ -64,7 +65,8 @@ def main():
     for seed in range(1000):
         env.reset(seed=seed)
         optima.append(env.best_load()[0])
-    print(f"The best load is worth ${np.mean(optima):.0f} on average.")
+    packed, _ = sb3_ext.evaluate_policy(model, Monitor(Knapsack()), n_eval_episodes=1000)
+    print(f"The agent packs ${packed:.0f} on average. The best load is worth ${np.mean(optima):.0f}.")
 
 
 if __name__ == "__main__":
