@@ -146,7 +146,10 @@ class Agent(BaseAlgorithm):
         check_zero_based("The observation space", self.observation_space)
 
     def _idle_arguments(self) -> dict[str, str]:
-        """The arguments that have no effect beside the others, each with the reason."""
+        """The arguments that have no effect beside the others, each with the reason.
+
+        Those of a part that the user switched off are left out, so that an ablation can keep its settings.
+        """
         return {}
 
     def _check_effects(self) -> None:
@@ -487,6 +490,11 @@ class Agent(BaseAlgorithm):
         return chances if is_batch else chances[0]
 
     # Saving
+
+    def __getstate__(self) -> Any:
+        """A copy leaves out what lasts for one `learn`."""
+        attributes, slots = super().__getstate__()  # type: ignore[misc]
+        return attributes, {name: value for name, value in slots.items() if name not in ("_locals", "_stepper")}
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
         # torch's optimizers keep the tensors that they are given, which may be another model's live state.

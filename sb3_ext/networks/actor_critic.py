@@ -101,22 +101,27 @@ def _actor_parameters(policy: ActorCriticPolicy) -> list[nn.Parameter]:
     return [parameter for parameter in trainable if id(parameter) in used]
 
 
-def _bypassed(policy: ActorCriticPolicy) -> list[str]:
-    """A user's code that SB3 would run, and that learning through the distribution and the values would not."""
-    found = overridden(policy, ["forward", "evaluate_actions"])
-    if found and overridden(policy, ["get_distribution"]):
-        # A policy that overrides them all alike is followed through those two.
-        with th.no_grad():
-            observations = _examples(policy)
-            actions, *acting = policy(observations, deterministic=True)
-            expected = policy.predict_values(observations), policy.get_distribution(observations).log_prob(actions)
-            given = {"forward": acting, "evaluate_actions": policy.evaluate_actions(observations, actions)}
-        found = [name for name in found if not all(map(partial(th.allclose, atol=1e-5), given[name], expected))]
-    trunk = policy.mlp_extractor
+def _bypassed(policy: ActorCriticPolicy) -> tuple[list[str], list[str]]:
+    """A user's code that SB3 would run, and that learning through the distribution and the values would not.
+
+    The second list is of that which may be harmless: a hook that only looks, or methods that are all changed alike.
+    """
+    found, trunk = overridden(policy, ["forward", "evaluate_actions"]), policy.mlp_extractor
+    lost, doubtful = ([], found) if overridden(policy, ["get_distribution", "predict_values"]) else (found, [])
     if overridden(trunk, ["forward"]) and not overridden(trunk, ["forward_actor", "forward_critic"]):
-        found.append("mlp_extractor.forward")
+        lost.append("mlp_extractor.forward")
     hooked = {"forward hooks": policy, "mlp_extractor's forward hooks": trunk}
-    return found + [name for name, module in hooked.items() if module._forward_hooks or module._forward_pre_hooks]
+    return lost, doubtful + [name for name, part in hooked.items() if part._forward_hooks or part._forward_pre_hooks]
+
+
+@th.no_grad()
+def _is_consistent(policy: ActorCriticPolicy, observations: Any) -> bool:
+    actions, *acting = policy(observations, deterministic=True)
+    distribution = policy.get_distribution(observations)
+    expected = policy.predict_values(observations), distribution.log_prob(actions), distribution.mode().view_as(actions)
+    pairs = [*zip([*acting, actions], expected, strict=True)]
+    pairs += zip(policy.evaluate_actions(observations, actions)[:2], expected, strict=False)
+    return all(th.allclose(given, wanted, 1e-4, 1e-5) for given, wanted in pairs)
 
 
 class Actor:
@@ -125,7 +130,7 @@ class Actor:
     def __init__(self, policy: ActorCriticPolicy) -> None:
         self.policy, self.distribution = policy, _action_distribution(policy)
         self.parameters = ParameterVector(_actor_parameters(policy))
-        self.bypassed = _bypassed(policy)
+        self._lost, self._doubtful = _bypassed(policy)
         self._predicts_its_own_way = bool(overridden(policy, ["predict", "_predict"]))
         extractor, fast = policy.pi_features_extractor, None
         if _is_stock(policy) and not wakes_torch_threads(policy):
@@ -140,11 +145,15 @@ class Actor:
         self._box = space if isinstance(space := policy.action_space, spaces.Box) else None
         self._transform = units.action_transform.cpu().numpy() if units and self._box else None
 
-    def check_nothing_is_bypassed(self) -> None:
-        if self.bypassed:
+    def check_nothing_is_bypassed(self, observations: Observations | None = None) -> None:
+        names, policy = self._lost, self.policy
+        if self._doubtful and not names:
+            tensors = _examples(policy) if observations is None else as_tensors(observations, policy.device)
+            names = [] if _is_consistent(policy, tensors) else self._doubtful
+        if names:
             raise ValueError(
                 f"This agent learns through the policy's get_distribution and predict_values, so its "
-                f"{' and '.join(self.bypassed)} would have no effect. Put the change in those two, or in a layer."
+                f"{' and '.join(names)} would have no effect. Put the change in those two, or in a layer."
             )
 
     def __call__(self, observations: Observations, masks: np.ndarray | None = None) -> np.ndarray:

@@ -1,6 +1,7 @@
 """SB3's Q-network, with a dueling head, noisy layers and a distribution of return as options."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch as th
@@ -16,6 +17,11 @@ from sb3_ext.networks.parameters import ParameterVector
 from sb3_ext.networks.stock import overridden
 from sb3_ext.networks.torch_network import TorchNetwork
 from sb3_ext.networks.units import is_unscaled, value_scale
+
+_LEARNS_FROM_OUTPUTS = (
+    "A distributional agent learns from its Q-network's outputs(), so a change made by its forward() or by a forward "
+    "hook would have no effect. Override outputs(), or hook a layer."
+)
 
 
 class QNetwork(sb3.QNetwork):
@@ -60,9 +66,11 @@ class QNetwork(sb3.QNetwork):
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
         outputs = self.outputs(obs)
-        if self.atoms is None:
-            return outputs
-        return self.expectation(outputs.unflatten(1, (-1, len(self.atoms))).softmax(dim=2) @ self.atoms)
+        return outputs if self.atoms is None else self.means(outputs)
+
+    def means(self, logits: th.Tensor) -> th.Tensor:
+        assert self.atoms is not None
+        return self.expectation(logits.unflatten(1, (-1, len(self.atoms))).softmax(dim=2) @ self.atoms)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | self.options
@@ -74,20 +82,29 @@ def last_layer(module: nn.Module) -> list[nn.Module]:
     return layers[-1:] if getattr(module, "atoms", None) is None else []
 
 
+def _logits(module: Any, observations: Any) -> th.Tensor:
+    """Hooks on the whole network run too, and may look at its Q-values."""
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return module.outputs(observations)
+    seen: list[th.Tensor] = []
+    with module.q_net.register_forward_hook(lambda _, __, logits: seen.append(logits)):
+        q_values = module(observations)
+    if not th.equal(q_values, module.means(seen[0])):
+        raise ValueError(_LEARNS_FROM_OUTPUTS)
+    return seen[0]
+
+
 def q_network(module: sb3.QNetwork, policy: BasePolicy) -> tuple[Network, list[nn.Module]]:
     """Maps observations to the outputs that a `Head` reads, in scaled units. Also returns the modules that it uses."""
     parameters = ParameterVector(parameter for parameter in module.parameters() if parameter.requires_grad)
     changed = overridden(module, ["forward", "outputs", "extract_features"])
     logits = isinstance(module, QNetwork) and module.atoms is not None
-    if logits and ("forward" in changed or module._forward_hooks or module._forward_pre_hooks):
-        raise ValueError(
-            "A distributional agent learns from its Q-network's outputs(), and would not run its forward() or hooks on "
-            "it. Override outputs(), or hook a layer."
-        )
+    if logits and "forward" in changed:
+        raise ValueError(_LEARNS_FROM_OUTPUTS)
     recognised = isinstance(module, sb3.QNetwork) and not changed and not wakes_torch_threads(policy)
     if recognised and (logits or is_unscaled(module.q_net, policy)):
         fast = derive(module, module.features_extractor, [module.q_net], parameters)
         if fast is not None:
             return fast, [module]
-    forward: Any = module.outputs if logits else lambda observations: module(observations) / value_scale(policy)
+    forward = partial(_logits, module) if logits else lambda observations: module(observations) / value_scale(policy)
     return TorchNetwork(module, forward, parameters, train_mode=True), [module]

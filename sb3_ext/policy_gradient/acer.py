@@ -97,9 +97,6 @@ class ACER(Agent, OffPolicyAlgorithm):
         for name in ("replay_ratio", "delta", "ent_coef"):
             check_number(name, getattr(self, name), 0)
 
-    def _idle_arguments(self) -> dict[str, str]:
-        return {} if self.trust_region else dict.fromkeys(["delta", "tau"], "without trust_region")
-
     def _check_overrides(self) -> None:
         super()._check_overrides()
         self._actor.check_nothing_is_bypassed()
@@ -197,6 +194,7 @@ class ACER(Agent, OffPolicyAlgorithm):
         observations, reached = (buffer.observations_at(places, normalizer) for places in (slots, steps.successors))
         masks, next_masks = buffer.masks_at(slots, after=False), buffer.masks_at(slots, after=True)
         taken, legal = (np.arange(len(slots)), steps.actions[:, 0]), 1 if masks is None else masks
+        actor.check_nothing_is_bypassed(observations)
         actor_tape, q_tape = actor.record(observations, masks), critic.record(observations)
         policy, q_values, behavior = _probabilities(actor_tape.outputs), q_tape.outputs, buffer.behavior[slots]
 

@@ -94,10 +94,7 @@ class ActorCritic(PolicyGradientAlgorithm):
         check_number("rms_prop_eps", self.rms_prop_eps, 0, above=True)
 
     def _idle_arguments(self) -> dict[str, str]:
-        names = ["gae_lambda"] * (self.advantage in ("td", "return")) + ["max_episode_steps"] * (
-            self.advantage != "return"
-        )
-        idle = dict.fromkeys(names, f"with advantage={self.advantage!r}")
+        idle = {"max_episode_steps": "with advantage='n_step'"} if self.advantage == "n_step" else {}
         return idle | ({} if rms_prop_kwargs(self) else {"rms_prop_eps": "without use_rms_prop"})
 
     def _setup_model(self) -> None:

@@ -244,7 +244,7 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
     def train(self) -> None:
         self._update_learning_rate(self.policy.optimizer)
         rollout, actor = self.rollout_buffer.rollout(), self._actor
-        actor.check_nothing_is_bypassed()
+        actor.check_nothing_is_bypassed(rollout.observations)
         for name in rollout.edits.keys() - self.EDITABLE:
             others = ", ".join(["rewards", *self.EDITABLE])
             raise ValueError(

@@ -49,9 +49,6 @@ class NPG(PolicyGradientAlgorithm):
     cg_damping: float = 0.1
     n_critic_updates: int = 10
 
-    def _idle_arguments(self) -> dict[str, str]:
-        return {"cg_max_steps": "with solver='exact'"} if self.solver == "exact" else {}
-
     def _check_arguments(self) -> None:
         super()._check_arguments()
         check_count("batch_size", self.batch_size)

@@ -177,14 +177,16 @@ class ValueBasedAlgorithm(Agent, DQN):
             )
 
     def _idle_arguments(self) -> dict[str, str]:
-        idle = dict.fromkeys([] if self.prioritized else ["priority_alpha", "priority_beta"], "without prioritized")
-        if self.distributional:
-            return idle | {"huber_delta": "with distributional"}
-        return idle | dict.fromkeys(["n_atoms", "v_min", "v_max"], "without distributional")
+        needs = {"prioritized": ["priority_alpha", "priority_beta"], "distributional": ["n_atoms", "v_min", "v_max"]}
+        lacking = [switch for switch in needs if not (getattr(self, switch) or getattr(type(self), switch))]
+        idle = {name: f"without {switch}" for switch in lacking for name in needs[switch]}
+        return idle | (
+            {"huber_delta": "with distributional"} if self.distributional and type(self).distributional else {}
+        )
 
     def _check_overrides(self) -> None:
         super()._check_overrides()
-        if not is_stock(self.policy, "forward") or self.policy._forward_hooks or self.policy._forward_pre_hooks:
+        if not is_stock(self.policy, "forward"):
             raise ValueError("As in SB3, a DQN never calls its policy's forward. Change _predict, or q_net's forward.")
         if self.distributional and not is_stock(self, "td_targets"):
             raise ValueError("td_targets has no effect with distributional, whose targets are distributions")

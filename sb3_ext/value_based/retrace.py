@@ -45,10 +45,6 @@ class Retrace(ValueBasedAlgorithm):
                 "Retrace cannot be distributional: its target subtracts values, which distributions cannot do"
             )
 
-    def _idle_arguments(self) -> dict[str, str]:
-        unused = {"retrace_lambda": "with trace='importance'"} if self.trace == "importance" else {}
-        return super()._idle_arguments() | unused
-
     def _check_overrides(self) -> None:
         super()._check_overrides()
         if not is_stock(self, "predict"):

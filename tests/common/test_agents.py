@@ -9,6 +9,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
+from stable_baselines3 import DQN
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
@@ -74,7 +75,8 @@ def test_observation_spaces(name, policy, space, tmp_path):
 
 @pytest.mark.parametrize("space", [spaces.Box(-0.1, 0.1, (2, 2)), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3)])
 def test_action_spaces(name, space):
-    if issubclass(getattr(sb3_ext, name), OffPolicyAlgorithm):
+    enumerates = issubclass(getattr(sb3_ext, name), DQN) and isinstance(space, spaces.MultiDiscrete)
+    if issubclass(getattr(sb3_ext, name), OffPolicyAlgorithm) and not enumerates:
         with pytest.raises(AssertionError, match="only supports"):
             quick(name, Noise(VECTOR, space))
         return

@@ -80,9 +80,9 @@ def test_the_options_of_save_and_load(name):
     model.save(file := io.BytesIO(), exclude=["note"])
     data = json.loads(zipfile.ZipFile(file).read("data"))
     assert "note" not in data
-    assert data["format_version"] == 1
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
-        reloaded(model, custom_objects={"format_version": 2})
+    assert data["format_version"] == 2
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
+        reloaded(model, custom_objects={"format_version": 3})
 
 
 @every_agent

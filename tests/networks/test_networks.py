@@ -17,6 +17,7 @@ from sb3_ext.networks import numpy_convolution
 from sb3_ext.networks.actor_critic import JointTape
 from sb3_ext.networks.numpy_network import NumpyNetwork
 from sb3_ext.networks.torch_network import TorchNetwork
+from sb3_ext.policy_gradient.rollout import Rollout
 from toy_envs import IMAGE, MIXED, VECTOR, Noise
 
 
@@ -44,7 +45,7 @@ def test_both_paths_give_the_same_outputs_and_derivatives(space, activation):
     direction, output_gradient = rng.normal(size=model._actor.parameters.size), rng.normal(size=(6, 6))
 
     def results(kind):
-        assert type(model._actor) is kind
+        assert type(model._actor.network) is kind
         tape = model._actor.record(observations)
         return model._actor(observations), tape.outputs, tape.pull_back(output_gradient), tape.push_forward(direction)
 
@@ -76,10 +77,10 @@ def test_convolutions_are_torchs(space, options, monkeypatch):
     direction, output_gradient = rng.normal(0, 0.05, model._actor.parameters.size), rng.normal(size=(7, 6))
 
     def results(kind):
-        assert type(model._actor) is type(model._critic) is kind
+        assert type(model._actor.network) is type(model._critic) is kind
         tape, joint = (
             model._actor.record(observations),
-            JointTape(model.policy, model._actor, model._critic, observations),
+            JointTape(model._actor, model._critic, observations, None),
         )
         joint.backward(output_gradient, output_gradient[:, 0])
         both = [vector.copy_of_gradient() for vector in joint.vectors]
@@ -225,6 +226,6 @@ def test_the_critic_leaves_shared_features_to_the_actor():
     model.learn(0)
     observations = np.stack([model.observation_space.sample() for _ in range(4)])
     policy, values = model.action_probabilities(observations), model._critic(observations)
-    model._fit_critic(observations, np.full(4, 5.0), 2, 4)
+    model._fit_critic(Rollout(observations, *[None] * 5), np.full(4, 5.0), 2, 4)
     assert np.array_equal(model.action_probabilities(observations), policy)
     assert not np.allclose(model._critic(observations), values)

@@ -30,7 +30,8 @@ def no_worker_is_left():
 @pytest.mark.parametrize("optimizer", [th.optim.RMSprop, th.optim.Adam, th.optim.Adagrad])
 def test_one_worker_updates_as_the_synchronous_agent_does(optimizer):
     options = {"learning_rate": 1e-3, "n_steps": 8, "policy_kwargs": {"optimizer_class": optimizer}, "seed": 0}
-    expected = ActorCritic("MlpPolicy", Noise(), device="cpu", **options).learn(80)
+    (env := Noise()).reset()  # As A3C's is, before its workers take it over.
+    expected = ActorCritic("MlpPolicy", env, device="cpu", **options).learn(80)
     model = quick("A3C", Noise, **options).learn(80)
     assert_allclose(weights(model), weights(expected), atol=1e-6)
     th.testing.assert_close(*(agent.policy.optimizer.state_dict()["state"] for agent in (model, expected)))

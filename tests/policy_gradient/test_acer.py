@@ -41,6 +41,7 @@ def test_an_update_follows_the_papers_algorithm(trusting):
         "ent_coef": 0.1,
         "delta": 0.1,
         "max_grad_norm": None,
+        "auto_scale": False,
     }
     policy_kwargs = {"net_arch": [4], "optimizer_class": th.optim.SGD}
     model = ACER(

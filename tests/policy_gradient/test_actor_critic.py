@@ -50,7 +50,7 @@ def test_an_n_step_update_is_a2cs(policy, space):
     """With one action sequence forced on both, since they draw from different generators."""
     options = {"learning_rate": 1e-3, "n_steps": 8, "ent_coef": 0.01, "seed": 0, "device": "cpu"}
     theirs = A2C(policy, Noise(space), **options)
-    ours = ActorCritic(policy, Noise(space), policy_kwargs=theirs.policy_kwargs, **options)
+    ours = ActorCritic(policy, Noise(space), use_rms_prop=True, auto_scale=False, **options)
     ours.policy.load_state_dict(theirs.policy.state_dict())
     actions = []
     theirs.learn(24, lambda local, _: actions.append(local["actions"].copy()) or True)
@@ -59,7 +59,7 @@ def test_an_n_step_update_is_a2cs(policy, space):
 
 
 def test_return_waits_for_whole_episodes():
-    model = ActorCritic("MlpPolicy", Clock(7), n_steps=2, advantage="return").learn(8)
+    model = ActorCritic("MlpPolicy", Clock(7), n_steps=2, advantage="return", auto_scale=False).learn(8)
     assert (model.num_timesteps, model._n_updates) == (14, 2)
 
 

@@ -18,7 +18,7 @@ def test_conjugate_gradient_agrees_with_the_exact_solve(action_space):
         options = {"solver": solver, "cg_max_steps": 100, "n_critic_updates": 0, "policy_kwargs": {"net_arch": [6]}}
         model = randomize(quick("NPG", Noise(VECTOR, action_space), n_steps=64, **options), 0.3)
         before = weights(model)
-        return weights(model.learn(64)) - before
+        return weights(model.learn(128)) - before
 
     exact = step("exact")
     assert np.abs(exact).max() > 0.01
@@ -54,7 +54,8 @@ def test_the_step_matches_autograds_hessian_of_the_kl(solver):
 @pytest.mark.parametrize("target_kl", [0.001, 0.01])
 def test_the_kl_taken_is_near_the_target_and_is_logged(action_space, target_kl):
     model, old = (
-        NPG("MlpPolicy", Noise(VECTOR, action_space), n_steps=256, target_kl=target_kl, seed=0) for _ in range(2)
+        NPG("MlpPolicy", Noise(VECTOR, action_space), n_steps=256, target_kl=target_kl, auto_scale=False, seed=0)
+        for _ in range(2)
     )
     model.learn(256)
     states = th.tensor(model.rollout_buffer.observations[:, 0])
@@ -83,7 +84,7 @@ def test_the_exact_solver_refuses_a_large_policy():
 
 
 def test_target_kl_follows_a_schedule():
-    model = NPG("MlpPolicy", Noise(), n_steps=128, target_kl=lambda left: 0.004 * left, seed=0)
+    model = NPG("MlpPolicy", Noise(), n_steps=128, auto_scale=False, target_kl=lambda left: 0.004 * left, seed=0)
     logs = record_logs(model)
     model.learn(512)
     assert_allclose(logs.column("train/kl_divergence"), [0.003, 0.002, 0.001], rtol=0.15)

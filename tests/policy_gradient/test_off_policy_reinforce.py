@@ -46,6 +46,7 @@ def test_the_short_estimators_are_not(importance):
 @pytest.mark.parametrize("importance", ESTIMATORS)
 def test_on_policy_each_is_reinforce(importance, reward_to_go):
     options = {"n_episodes": 4, "learning_rate": 0.01, "gamma": 0.8, "reward_to_go": reward_to_go, "seed": 0}
+    options["auto_scale"] = False
     expected = weights(REINFORCE("MlpPolicy", Noise(), **options).learn(1))
     model = OffPolicyREINFORCE("MlpPolicy", Noise(), importance=importance, n_epochs=1, **options).learn(1)
     assert_allclose(weights(model), expected, atol=1e-4)
@@ -78,5 +79,5 @@ def test_long_episodes_stay_finite_and_are_reused(importance, max_weight):
     )
     sizes, estimate = [], model._reweighted_gradients
     model._reweighted_gradients = lambda batch, logs: (sizes.append(len(batch)), estimate(batch, logs))[1]
-    assert np.isfinite(weights(model.learn(4000))).all()
+    assert np.isfinite(weights(model.learn(5000))).all()
     assert sizes[::5] == [1000, 2000, 3000, 3000]

@@ -64,8 +64,8 @@ def test_optimal_has_the_least_variance_of_any_constant(reward_to_go):
         return moments(model, 1, model._baseline_sums)[1]
 
     def variance_at(constant):
-        history = {"optimal": np.array([constant, 1.0])}  # The default baseline, pinned to the constant.
-        return moments(agent(reward_to_go=reward_to_go), 1, history)[1]
+        history = {"optimal": np.array([constant, 1.0])}  # Pins the baseline to the constant.
+        return moments(agent(baseline="optimal", reward_to_go=reward_to_go), 1, history)[1]
 
     optimal = variance("optimal")
     assert optimal < min(variance("mean"), variance("none"))
@@ -76,7 +76,7 @@ def test_optimal_has_the_least_variance_of_any_constant(reward_to_go):
 
 
 def test_the_optimal_baseline_weighs_by_the_full_gradient():
-    model, paths = agent(reward_to_go=False), ENV.paths()[2:]
+    model, paths = agent(baseline="optimal", reward_to_go=False), ENV.paths()[2:]
     scores = np.array([actor_gradient(model, path_probability(model.policy, path).log()) for path in paths])
     returns, norms = np.array([sum(step[2] for step in path) for path in paths]), (scores**2).sum(1)
     baselines = (norms @ returns - norms * returns) / (norms.sum() - norms)
@@ -102,13 +102,14 @@ def test_normalizing_only_rescales():
 def test_one_episode_of_one_step_gives_a_finite_update(baseline):
     model = REINFORCE("MlpPolicy", Clock(1), n_episodes=1, baseline=baseline, normalize_advantage=True, seed=0)
     before = weights(model)
-    assert np.isfinite(weights(model.learn(1))).all()
+    assert np.isfinite(weights(model.learn(2))).all()
     assert not np.array_equal(weights(model), before)
 
 
 def rollouts(model, steps):
     seen, update = [], model._update
     model._update = lambda rollout: (seen.append(rollout), update(rollout))
+    model.learn(1)  # The first batch only sets the scales.
     model.learn(steps)
     return seen
 
@@ -133,11 +134,11 @@ def test_an_endless_episode_is_cut(n_envs):
 @pytest.mark.parametrize("baseline", ["none", "value"])
 def test_a_time_limit_bootstraps_only_with_a_critic(baseline):
     model = randomize(
-        REINFORCE("MlpPolicy", Clock(2, terminates=False), n_episodes=1, gamma=0.5, baseline=baseline), 0.1
+        REINFORCE("MlpPolicy", Clock(2, False), n_episodes=1, gamma=0.5, baseline=baseline, auto_scale=False), 0.1
     )
     final_value = model.policy.predict_values(th.tensor([[1.0, 2.0]])).item() if baseline == "value" else 0
-    seen, estimate = [], model._episode_gradients
-    model._episode_gradients = lambda *arguments: (seen.append(arguments[1]), estimate(*arguments))[1]
+    seen = []
+    model._update = lambda rollout: seen.append(model._estimator.weights(rollout))
     model.learn(1)
     assert_allclose(seen[0], [1.5 + 0.25 * final_value, 1 + 0.5 * final_value], atol=1e-6)
 

@@ -62,12 +62,12 @@ def test_with_everything_off_an_update_is_sb3s(max_grad_norm):
         "device": "cpu",
     }
     ours, theirs = (
-        Rainbow("MlpPolicy", Noise(), **OFF, **options).learn(40),
+        Rainbow("MlpPolicy", Noise(), **OFF, **options, auto_scale=False, huber_delta=1).learn(40),
         DQN("MlpPolicy", Noise(), **options).learn(0),
     )
     theirs.policy.load_state_dict(randomize(ours, 0.3).policy.state_dict())
     for update in range(3):
-        ours.replay_buffer.draw = lambda *_, update=update: (np.arange(20) + 7 * update, None)
+        ours.replay_buffer._draw_uniformly = lambda *_, update=update: np.arange(20) + 7 * update
         theirs.replay_buffer = ours.replay_buffer
         ours.train(1, 20)
         theirs.train(1, 20)
@@ -84,6 +84,8 @@ def test_a_full_rainbow_update_matches_the_papers_loss():
         "v_max": 2,
         "gamma": 0.5,
         "noisy": False,
+        "priority_beta": 0.4,
+        "auto_scale": False,
         "learning_rate": 1.0,
         "learning_starts": 100,
     }
@@ -141,7 +143,7 @@ def test_a_rare_reward_counts_up_to_huber_delta(huber_delta, expected):
     # The slopes balance where 0.8·Q = 0.2·min(δ, 10 − Q).
     rewards = itertools.cycle([10, 0, 0, 0, 0])
     env = gym.wrappers.TransformReward(Table([[-1]], [[0]]), lambda _: next(rewards))
-    model = DoubleDQN("MlpPolicy", env, huber_delta=huber_delta, seed=0).learn(4000)
+    model = DoubleDQN("MlpPolicy", env, huber_delta=huber_delta, auto_scale=False, seed=0).learn(4000)
     assert_allclose(model.q_values(0), expected, rtol=0.1)
 
 
@@ -151,9 +153,17 @@ def test_huber_delta_must_be_positive(huber_delta):
         DoubleDQN("MlpPolicy", Noise(), huber_delta=huber_delta)
 
 
+@pytest.mark.parametrize("name", ["DoubleDQN", "PrioritizedDQN", "Retrace", "Rainbow"])
+def test_by_default_q_is_the_mean(name):
+    rewards = itertools.cycle([10, 0, 0, 0, 0])
+    env = gym.wrappers.TransformReward(Table([[-1]], [[0]]), lambda _: next(rewards))
+    options = {"learning_starts": 100, "policy_kwargs": {"net_arch": []}, "learning_rate": lambda left: 0.1 * left**2}
+    assert_allclose(quick(name, env, batch_size=64, **options).learn(2000).q_values(0), 2, rtol=0.05)
+
+
 def test_c51_recovers_a_two_peaked_return():
     env = gym.wrappers.TransformReward(Table([[-1]], [[0]]), lambda _: 4 if np.random.random() < 0.3 else -2)
-    model = C51("MlpPolicy", env, n_atoms=11, v_min=-5, v_max=5, seed=0).learn(6000)
+    model = C51("MlpPolicy", env, lambda left: 1e-3 * left, n_atoms=11, v_min=-5, v_max=5, seed=0).learn(6000)
     assert_allclose(
         model.q_net.outputs(th.tensor([0])).softmax(1).detach()[0], 0.7 * np.eye(11)[3] + 0.3 * np.eye(11)[9], atol=0.03
     )
@@ -209,7 +219,7 @@ def test_noise_varies_collection_but_not_evaluation():
 )
 def test_prioritized_n_step_targets_at_the_write_head_and_at_a_time_limit(length, steps, expected):
     options = {"n_steps": 3, "gamma": 0.5, "learning_starts": 100, "train_freq": 1, "policy_kwargs": {"net_arch": []}}
-    model = quick("PrioritizedDQN", Clock(length, terminates=False), **options).learn(steps)
+    model = quick("PrioritizedDQN", Clock(length, terminates=False), auto_scale=False, **options).learn(steps)
     set_q_table(model.q_net_target, [[0, 0], [1, 1]])  # V is the time.
     assert model._targets(model._online, model._target, model.replay_buffer.windows(np.array([0]), 3)) == [expected]
 
@@ -248,6 +258,7 @@ def test_masks_apply_in_acting_targets_and_behavior_probabilities(name, double, 
         "gamma": 1,
         "learning_rate": 0.0,
         "exploration_final_eps": 1,
+        "auto_scale": False,
     }
     model = quick(
         name, make_vec_env(lambda: Masked(by_method, limit=limit), 2), policy_kwargs={"net_arch": []}, **options
@@ -262,14 +273,15 @@ def test_masks_apply_in_acting_targets_and_behavior_probabilities(name, double, 
     assert model.predict(np.array([1, 1]), deterministic=True, action_masks=[[1, 0], [1, 1]])[0].tolist() == [0, 1]
 
 
-def test_a_final_mask_that_cannot_be_known_is_not_guessed():
+def test_a_final_mask_is_known_in_subprocesses_too():
     envs = make_vec_env(
         lambda: Masked(by_method=True), 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"}
     )
     buffer = quick("DoubleDQN", envs, learning_starts=30).learn(60).replay_buffer
     envs.close()
-    assert 0 < buffer.storage.n_filled < 60
-    assert buffer.windows(np.arange(buffer.storage.n_filled), 1).terminated.all()
+    cut = np.flatnonzero(~buffer.windows(np.arange(60), 1).terminated)
+    assert buffer.storage.n_filled == 60
+    assert buffer.masks_at(cut, after=True).tolist() == [[True, False]] * len(cut) != []
 
 
 def test_the_margin_ignores_masked_actions():
@@ -299,7 +311,7 @@ def test_each_env_flips_its_own_coin():
 
 
 def test_resuming_restarts_neither_exploration_nor_beta(tmp_path):
-    model = quick("PrioritizedDQN", Noise(), exploration_fraction=0.9)
+    model = quick("PrioritizedDQN", Noise(), exploration_fraction=0.9, priority_beta=0.4)
     model.learn(100, At(1))
     assert model.exploration_rate > 0.95
     model.learn(100).save(tmp_path / "model")

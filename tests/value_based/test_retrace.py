@@ -80,6 +80,7 @@ def test_behavior_probabilities_are_those_at_the_time_of_acting():
         exploration_initial_eps=0.6,
         exploration_final_eps=0.6,
         learning_rate=0.0,
+        auto_scale=False,
     )
     logs = record_logs(model)
     model.learn(100)
