@@ -81,8 +81,8 @@ class Agent(BaseAlgorithm):
         "_watched",
     )
 
-    policy: Given[str | type[BasePolicy], Any]  # type: ignore[assignment]
-    env: Given[GymEnv | FiniteMDP | str | None, VecEnv | None]  # type: ignore[assignment]
+    policy: Given[str | type[BasePolicy], Any]
+    env: Given[GymEnv | FiniteMDP | str | None, VecEnv | None]
     _: KW_ONLY
     use_masks: bool = True
     stats_window_size: int = 100
@@ -118,6 +118,7 @@ class Agent(BaseAlgorithm):
         self._mask_memory = None if self.env is None else MaskMemory(self.observation_space)
         self._policy_defaults: dict[str, Any] | None = None
         self._n_resumptions = 0
+        self._last_obs: Any = None
         self._env_streams: saving.Streams | int | None = None
         self._scaler: Scaler | None = None
         if _init_setup_model:
@@ -173,7 +174,7 @@ class Agent(BaseAlgorithm):
         self.set_random_seed(self.seed)
 
     def _make_policy(self, scaled: bool = True, **options: Any) -> Any:
-        """A deep policy. `policy_kwargs` stays as the user wrote it, and the agent's own defaults are stored beside it."""
+        """A deep policy. `policy_kwargs` stays as the user wrote it, and our own defaults are stored beside it."""
         self._setup_lr_schedule()
         if self._policy_defaults is None:
             self._policy_defaults = self._default_policy_kwargs()
@@ -493,8 +494,8 @@ class Agent(BaseAlgorithm):
 
     def __getstate__(self) -> Any:
         """A copy leaves out what lasts for one `learn`."""
-        attributes, slots = super().__getstate__()  # type: ignore[misc]
-        return attributes, {name: value for name, value in slots.items() if name not in ("_locals", "_stepper")}
+        state: Any = super().__getstate__()
+        return state[0], {name: value for name, value in state[1].items() if name not in ("_locals", "_stepper")}
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
         # torch's optimizers keep the tensors that they are given, which may be another model's live state.
@@ -523,7 +524,7 @@ class Agent(BaseAlgorithm):
             vars(self).pop("_streams", None)
 
     @classmethod
-    def load(  # type: ignore[override]
+    def load(
         cls,
         path: PathLike | io.BufferedIOBase,
         env: GymEnv | FiniteMDP | None = None,

@@ -1,4 +1,4 @@
-"""An agent's arguments are its dataclass fields: each has one default and one description, and all are in its signature."""
+"""An agent's arguments are its dataclass fields: each has one default and one description, and is in the signature."""
 
 import re
 from collections.abc import Callable, Collection
@@ -8,7 +8,8 @@ from functools import wraps
 from inspect import cleandoc
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, dataclass_transform
 
-Argument, Attribute = TypeVar("Argument"), TypeVar("Attribute")
+Argument = TypeVar("Argument")
+Attribute = TypeVar("Attribute")
 Class = TypeVar("Class", bound=type)
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ def argument_names(kind: Any) -> list[str]:
 
 def _describe(kind: type) -> str:
     """Its docstring, with each argument's description from itself, the sibling that it is `LIKE`, or a base."""
-    described = {}
+    described: dict[str, str] = {}
     for source in [*kind.__mro__[:0:-1], vars(kind).get("LIKE", object), kind]:
         described |= dict(_PARAM.findall(vars(source).get("_own_doc", "")))
     lines = [f":param {name}:{described[name]}" for name in argument_names(kind) if name in described]

@@ -1,4 +1,4 @@
-"""Ctrl-C waits for the next `checkpoint`, so that it never splits a step or an update, or lands inside compiled code."""
+"""Ctrl-C waits for the next `checkpoint`, so it never splits a step or an update, or lands in compiled code."""
 
 import _thread
 import signal

@@ -18,8 +18,8 @@ from stable_baselines3.common.vec_env.subproc_vec_env import _stack_obs
 
 EXTENDED = """_setup_model _setup_learn _setup_lr_schedule _update_learning_rate _update_current_progress_remaining
 _update_info_buffer _wrap_env _get_policy_from_name _get_torch_save_params _excluded_save_params"""
-SHARED = """_last_obs _last_original_obs _last_episode_starts _vec_normalize_env _n_updates _episode_num _total_timesteps
-_num_timesteps_at_start _current_progress_remaining _stats_window_size _custom_logger"""
+SHARED = """_last_obs _last_original_obs _last_episode_starts _vec_normalize_env _n_updates _episode_num
+_total_timesteps _num_timesteps_at_start _current_progress_remaining _stats_window_size _custom_logger"""
 #: Where an episode was cut, the key in `info` of the mask of its final state.
 FINAL_MASK = "terminal_action_mask"
 Results = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
@@ -34,7 +34,7 @@ def _parameters(base: type) -> list[str]:
 def initialize(agent: BaseAlgorithm, base: type[BaseAlgorithm], arguments: dict[str, Any]) -> None:
     """Run the constructor of SB3's class on the arguments that it knows. It only stores them, and wraps the env."""
     fixed = {"support_multi_env": True, "sde_support": False, "use_sde": False, "_init_setup_model": False}
-    offered = {"learning_rate": None} | arguments | fixed
+    offered: dict[str, Any] = {"learning_rate": None} | arguments | fixed
     base.__init__(agent, **{name: offered[name] for name in _parameters(base) if name in offered})
 
 

@@ -44,7 +44,7 @@ def _action_distribution(policy: ActorCriticPolicy) -> Distribution:
             return MultiCategorical(np.ravel(holder.action_dims).tolist())
         ours = {sb3.CategoricalDistribution: Categorical, sb3.DiagGaussianDistribution: Gaussian}
         if kind := (ours | {sb3.BernoulliDistribution: Bernoulli}).get(type(holder)):
-            return kind()  # type: ignore[abstract]
+            return kind()
     raise ValueError(f"The policy's action_dist must be SB3's own for its action space, not {type(holder).__name__}")
 
 
@@ -218,7 +218,7 @@ class Actor:
         return holder.proba_distribution(mean, log_std)
 
     def refresh_statistics(self, observations: Observations, size: int) -> None:
-        """Updates differentiate the policy as it acted, in eval mode, so batch and spectral norms need their own pass."""
+        """Updates differentiate the policy as it acted, in eval mode, so batch and spectral norms need this pass."""
         if self._keeps_statistics and size > 1:
             self.policy.set_training_mode(True)
             with th.no_grad():

@@ -1,4 +1,4 @@
-"""Telling the libraries' own code from a user's, however it got there: by subclass, or by a patch on class or object."""
+"""Telling the libraries' own code from a user's, however it got there: by subclass, or by patching class or object."""
 
 from collections.abc import Iterable
 from functools import lru_cache

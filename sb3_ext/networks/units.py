@@ -22,8 +22,8 @@ from sb3_ext.ops.moments import feature_gains, magnitude, merge_moments
 WHOLE = "observation"
 #: Until the statistics take it in, a value far beyond all earlier ones is clipped at this many scales.
 CLIP = 10.0
-#: The size of the returns, in the units in which networks learn.
-RETURN_SIZE = 1.0
+#: The size of the returns, in the units in which networks learn. At 1, Adam's steps blur small gaps between actions.
+RETURN_SIZE = 8.0
 
 
 class Moments(nn.Module):
@@ -148,7 +148,7 @@ class Units(nn.Module):
                 part.observe(observations[key] if isinstance(observations, dict) else observations, clips)
 
     def observe_returns(self, returns: np.ndarray, last_layers: list[nn.Module]) -> None:
-        """Move `value_scale`, and rewrite the last layers so that values stay as they were (van Hasselt et al. 2016)."""
+        """Move `value_scale`, and rewrite the last layers so that values stay the same (van Hasselt et al. 2016)."""
         known, before = self.knows_returns, self.value_scale
         plain = [layer for layer in last_layers if type(layer) in (nn.Linear, NoisyLinear)]
         weights = [weight for layer in plain for weight in layer.parameters()]
@@ -194,6 +194,9 @@ class WithUnits(BasePolicy):
             self.units = Units(self, networks[0].features_extractor)
             for network in networks:
                 attach_units(self.units, network)
+            if type(head := getattr(self, "value_net", None)) is nn.Linear:
+                # Until a reward comes there is nothing to learn, and a random critic would teach noise.
+                nn.init.zeros_(head.weight)
 
     def _get_action_dist_from_latent(self, latent_pi: th.Tensor) -> Any:
         holder = super()._get_action_dist_from_latent(latent_pi)  # type: ignore[misc]

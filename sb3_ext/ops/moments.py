@@ -1,4 +1,4 @@
-"""Running statistics for scaling. No constant here has a unit, so scaling the data by 2^k scales the results exactly."""
+"""Running statistics. No constant here has a unit, so scaling the data by 2^k scales the results exactly."""
 
 import numpy as np
 

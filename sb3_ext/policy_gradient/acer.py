@@ -56,7 +56,7 @@ class ACER(Agent, OffPolicyAlgorithm):
 
     __slots__ = ("_probabilities",)
 
-    policy: Given[str | type[ActorCriticPolicy], ActorCriticPolicy]  # type: ignore[assignment]
+    policy: Given[str | type[ActorCriticPolicy], ActorCriticPolicy]
     learning_rate: Given[float | Schedule | None, Any] = None  # type: ignore[assignment]
     n_steps: int = 20
     gamma: float = 0.99
@@ -105,7 +105,7 @@ class ACER(Agent, OffPolicyAlgorithm):
         super()._setup_model()
         self.replay_buffer: WindowBuffer = off_policy.make_buffer(self)
         self.policy = self._make_policy()
-        q_critic.add_q_critic(self)
+        self.q_net, self.q_optimizer = q_critic.make_q_critic(self)
         self.average_policy = self._make_policy(scaled=False)
         self.average_policy.load_state_dict(self.policy.state_dict(), strict=False)
         if (units := units_of(self.policy)) is not None:

@@ -1,7 +1,7 @@
 """Actor-critic, with each of the textbook's choices of weight."""
 
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch as th
@@ -76,7 +76,7 @@ class ActorCritic(PolicyGradientAlgorithm):
     LOG_INTERVAL = 100
     BUILT_IN = "auto_scale", "use_rms_prop", "rms_prop_eps", "_learns_q"
     UNUSED_HOOKS = PolicyGradientAlgorithm.UNUSED_HOOKS | {"_apply_gradients": "train", "_fit_q": "extra_loss"}
-    q_net = None
+    q_net = cast(Any, None)
     q_values = q_critic.q_values
     _default_policy_kwargs = rms_prop_kwargs
 
@@ -100,14 +100,14 @@ class ActorCritic(PolicyGradientAlgorithm):
     def _setup_model(self) -> None:
         super()._setup_model()
         if self._learns_q:
-            q_critic.add_q_critic(self)
+            self.q_net, self.q_optimizer = q_critic.make_q_critic(self)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", *["q_net", "q_optimizer"] * self._learns_q], []
 
     @live
     def _q(self) -> tuple[Network, list[nn.Module]]:
-        return q_network(self.q_net, self.policy)  # type: ignore[arg-type]
+        return q_network(self.q_net, self.policy)
 
     def _value_layers(self) -> list[nn.Module]:
         return super()._value_layers() + (last_layer(self.q_net) if self.q_net else [])

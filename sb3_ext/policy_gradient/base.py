@@ -52,7 +52,7 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
 
     __slots__ = "_iteration", "_quota"
 
-    policy: Given[str | type[ActorCriticPolicy], ActorCriticPolicy]  # type: ignore[assignment]
+    policy: Given[str | type[ActorCriticPolicy], ActorCriticPolicy]
     learning_rate: Given[float | Schedule | None, Any] = None  # type: ignore[assignment]
     _: KW_ONLY
     auto_scale: bool = True

@@ -24,7 +24,7 @@ class LagrangianPG(PolicyGradientAlgorithm):
     :param multiplier: λ at first. The attribute of this name follows it.
     """
 
-    learning_rate: float | Schedule = 1e-3  # type: ignore[assignment]
+    learning_rate: float | Schedule = 1e-3
     n_steps: int = 1024
     batch_size: int = 128
     n_epochs: int = 10

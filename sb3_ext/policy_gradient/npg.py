@@ -38,7 +38,7 @@ class NPG(PolicyGradientAlgorithm):
     :param max_grad_norm: clip the critic's gradient to this norm; None does not clip.
     """
 
-    learning_rate: float | Schedule = 1e-3  # type: ignore[assignment]
+    learning_rate: float | Schedule = 1e-3
     n_steps: int = 2048
     batch_size: int = 128
     gamma: float = 0.99

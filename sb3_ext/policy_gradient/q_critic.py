@@ -18,7 +18,7 @@ def _as_dict(observations: Any) -> dict[str, Any]:
     return dict(observations) if isinstance(observations, dict | spaces.Dict) else {WHOLE: observations}
 
 
-def add_q_critic(agent: Any) -> None:
+def make_q_critic(agent: Any) -> tuple[QNetwork, Any]:
     """A network of its own, with the layers of the policy's critic, and an optimizer like the policy's.
 
     It has an output for each Discrete action, and takes any other kind of action as an input.
@@ -32,11 +32,11 @@ def add_q_critic(agent: Any) -> None:
         actions = spaces.Discrete(1)
     layers = policy.net_arch.get("vf", []) if isinstance(policy.net_arch, dict) else policy.net_arch
     options = extractor.features_dim, layers or [64], policy.activation_fn, policy.normalize_images
-    agent.q_net = QNetwork(inputs, actions, extractor, *options).to(agent.device)
+    q_net = QNetwork(inputs, actions, extractor, *options).to(agent.device)
     if (units := units_of(policy)) is not None:
-        attach_units(units, agent.q_net)
+        attach_units(units, q_net)
     settings = {"lr": agent.lr_schedule(1), **policy.optimizer_kwargs}
-    agent.q_optimizer = policy.optimizer_class(agent.q_net.parameters(), **settings)
+    return q_net, policy.optimizer_class(q_net.parameters(), **settings)
 
 
 def q_inputs(agent: Any, observations: Observations, actions: np.ndarray) -> tuple[Observations, tuple[Any, Any]]:

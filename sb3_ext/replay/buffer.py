@@ -42,8 +42,8 @@ class WindowBuffer(ReplayBuffer):
     """A ring of `buffer_size` transitions with discrete actions, plus permanent ones, sampled as windows.
 
     It holds raw observations and rewards; a `VecNormalize` is applied on sampling. Each observation is stored once and
-    time limits are always handled, so `optimize_memory_usage` has nothing left to switch. A MultiDiscrete action is held
-    as the number of its combination.
+    time limits are always handled, so `optimize_memory_usage` has nothing left to switch. A MultiDiscrete action is
+    held as the number of its combination.
     """
 
     #: The `n_steps` and `gamma` of `sample`, which the agent sets.
@@ -246,7 +246,7 @@ class WindowBuffer(ReplayBuffer):
         return columns | {name: self.observations_at(where) for name, where in places.items()}
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        """Uniform transitions as tensors, as from SB3's buffers: of `n_steps` steps, with `discounts`, if that is over 1."""
+        """Uniform transitions as tensors, as from SB3's buffers; with `discounts` if `n_steps` is over 1."""
         n_steps, gamma = self.horizon
         windows = self.windows(self._draw_uniformly(batch_size), n_steps, env)
         returns = n_step_returns(windows.rewards, windows.lengths, windows.terminated, gamma, n_steps)[0]

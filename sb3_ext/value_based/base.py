@@ -39,10 +39,10 @@ from sb3_ext.ops.returns import n_step_returns
 from sb3_ext.replay import off_policy
 from sb3_ext.replay.buffer import WindowBuffer, Windows
 from sb3_ext.value_based.heads import CategoricalHead, Head, ScalarHead
-from sb3_ext.value_based.policies import POLICIES, SB3_POLICIES, CnnPolicy, MlpPolicy
+from sb3_ext.value_based.policies import POLICIES, SB3_POLICIES, MlpPolicy, MultiInputPolicy
 
 #: The atoms when the user gives no ends: out to ±limit, and evenly spaced within ±resolution. By `auto_scale`.
-SUPPORTS = {False: (1e4, 1.0), True: (200.0, 0.2)}
+SUPPORTS = {False: (1e4, 1.0), True: (1000.0, 2.0)}
 #: Without `exploration_fraction`, ε comes down in this many steps; on images, in 50 times as many.
 EXPLORATION_STEPS = 5000
 
@@ -84,7 +84,7 @@ class ValueBasedAlgorithm(Agent, DQN):
 
     __slots__ = "_diagnostics", "_head", "_own_choice", "_own_schedule", "_probabilities", "_sizes"
 
-    policy: Given[str | type[DQNPolicy], DQNPolicy]  # type: ignore[assignment]
+    policy: Given[str | type[DQNPolicy], DQNPolicy]
     learning_rate: Given[float | Schedule | None, Any] = None  # type: ignore[assignment]
     buffer_size: int = 100_000
     learning_starts: int = 1000
@@ -135,7 +135,7 @@ class ValueBasedAlgorithm(Agent, DQN):
     save_replay_buffer, load_replay_buffer = off_policy.save_replay_buffer, off_policy.load_replay_buffer
 
     def __post_init__(self, _init_setup_model: bool) -> None:
-        self.policy = SB3_POLICIES.get(self.policy, self.policy)  # type: ignore[call-overload]
+        self.policy = SB3_POLICIES.get(self.policy, self.policy)  # type: ignore[assignment]
         self._n_calls, self.exploration_rate = 0, 0.0
         #: How far the run has come, from 0 to 1. SB3's own progress falls back when a run is resumed.
         self._annealing = 0.0
@@ -202,10 +202,8 @@ class ValueBasedAlgorithm(Agent, DQN):
         return 1e-4 if self._sees_images else FallingRate(self.PEAK_LEARNING_RATE, self.RATE_HALF_LIFE)
 
     def _default_policy_kwargs(self) -> dict[str, Any]:
-        ours = self.policy_class.__init__ in {kind.__init__ for kind in (*POLICIES.values(), DQNPolicy)} - {
-            CnnPolicy.__init__
-        }
-        return dict(self.MLP) if ours else {}
+        flat: list[Any] = [MlpPolicy, MultiInputPolicy, DQNPolicy]
+        return dict(self.MLP) if any(self.policy_class.__init__ is kind.__init__ for kind in flat) else {}
 
     def _atoms(self) -> np.ndarray:
         if self.v_min is None or self.v_max is None:
@@ -290,7 +288,7 @@ class ValueBasedAlgorithm(Agent, DQN):
             q_values, epsilon = np.zeros((self.n_envs, len(combinations(self._sizes))), np.float32), 1.0
         elif type(self).predict is not Agent.predict or "predict" in vars(self):  # SB3 collects through it.
             options: Any = {} if masks is None else {"action_masks": masks}
-            actions, self._probabilities = self.predict(self._last_obs, deterministic=False, **options)[0], 1.0
+            actions, self._probabilities = self.predict(self._last_obs, deterministic=False, **options)[0], np.ones(1)
             return actions, actions
         else:
             q_values, epsilon = self._preferences(self._last_obs, self.noisy), self.exploration_rate

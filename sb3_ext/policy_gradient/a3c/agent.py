@@ -49,7 +49,7 @@ class A3C(PolicyGradientAlgorithm):
 
     __slots__ = "_factory", "_run", "_worker"
 
-    env: Given[GymEnv | str | Callable[[], gym.Env] | None, VecEnv | None]  # type: ignore[assignment]
+    env: Given[GymEnv | str | Callable[[], gym.Env] | None, VecEnv | None]
     n_steps: int = ActorCritic.n_steps
     gamma: float = ActorCritic.gamma
     _: KW_ONLY
@@ -73,7 +73,7 @@ class A3C(PolicyGradientAlgorithm):
         self.env, self._factory, self._worker = make() if callable(make) else make, None, None
         super().__post_init__(_init_setup_model)
         if callable(make):
-            self._factory = make, Mirror(layers_of(self.env.unwrapped.envs[0]), is_env_state)  # type: ignore[union-attr, assignment]
+            self._factory = make, Mirror(layers_of(self.env.unwrapped.envs[0]), is_env_state)
 
     def _default_learning_rate(self) -> Any:
         return FallingRate(1.5e-3, 1000)
