@@ -18,7 +18,8 @@ from sb3_ext.policy_gradient.off_policy_reinforce import OffPolicyREINFORCE
 from sb3_ext.policy_gradient.reinforce import REINFORCE
 from sb3_ext.studies.comparison import Comparison
 from sb3_ext.studies.study import compare
-from sb3_ext.tabular.control import SARSA, DoubleQLearning, ExpectedSARSA, MonteCarlo, QLearning
+from sb3_ext.tabular.control import SARSA, DoubleQLearning, ExpectedSARSA, MonteCarlo, QLearning, TabularRetrace
+from sb3_ext.tabular.dyna import DynaQ
 from sb3_ext.tabular.planners import PolicyIteration, ValueIteration
 from sb3_ext.tabular.policy import TabularPolicy
 from sb3_ext.tabular.prediction import MCPrediction, TDPrediction
@@ -43,6 +44,7 @@ __all__ = [
     "DoubleDQN",
     "DoubleQLearning",
     "DuelingDQN",
+    "DynaQ",
     "ExpectedSARSA",
     "GridVecEnv",
     "LagrangianPG",
@@ -59,6 +61,7 @@ __all__ = [
     "SmallCNN",
     "TDPrediction",
     "TabularPolicy",
+    "TabularRetrace",
     "ValueIteration",
     "compare",
     "evaluate_policy",

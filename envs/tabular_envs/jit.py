@@ -106,6 +106,7 @@ class _Cache(caching.NullCache):
 
 def jit(function: Function, **options: Any) -> Function:
     own = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+    own.__annotations__ = function.__annotations__
     dispatcher = numba.njit(**options)(own)  # A copy, since the cache may rename it.
     if isinstance(dispatcher, Dispatcher):  # It is not under NUMBA_DISABLE_JIT.
         dispatcher._cache = _Cache(dispatcher)

@@ -545,10 +545,15 @@ class Agent(BaseAlgorithm):
         model = super().load(*options, **settings)
         if "policy_kwargs" in kwargs:
             saving.check_policy_kwargs(given, model.policy_kwargs, stored.get("format_version", 1))
+        if stored.get("format_version", 1) == 1 and "use_masks" not in kwargs:
+            model.use_masks |= model._weights_hold_masks()
         streams, seed = vars(model).pop("_streams", None), model.seed
         if seed is not None and model.start_time and "seed" not in kwargs.keys() | (custom_objects or {}).keys():
             model._resume_streams(seed, streams)
         return model
+
+    def _weights_hold_masks(self) -> bool:
+        return False
 
     def _resume_streams(self, seed: int, streams: saving.Streams | None) -> None:
         """After `_setup_model` has seeded everything as at first."""

@@ -15,3 +15,10 @@ def vectorized(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """For innermost loops that allocate nothing, where counting references would cost more than the work."""
     return jit(function, error_model="numpy", _nrt=False, forceinline=True)
+
+
+def internal(function: Function) -> Function:
+    """Like `inlined`, for what only compiled code calls. Having no way in from Python makes it quicker to compile."""
+    return jit(
+        function, error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
+    )

@@ -6,7 +6,7 @@ of each stretch. A batch of *windows* is `[B, n]`, where row `b` holds `lengths[
 
 import numpy as np
 
-from sb3_ext.ops.jit import compiled
+from sb3_ext.ops.jit import compiled, inlined
 
 TRACES = ("retrace", "tree_backup", "importance", "q_lambda")
 
@@ -64,18 +64,34 @@ def n_step_returns(
     return returns, discounts
 
 
+@inlined
+def trace_coefficient(trace: int, target: float, behavior: float, trace_lambda: float) -> float:
+    """The coefficient c of a step, from the probabilities π and μ of its action (Munos et al. 2016, table 1).
+
+    :param trace: an index into `TRACES`.
+    """
+    ratio = target / behavior
+    return (trace_lambda * min(1.0, ratio), trace_lambda * target, ratio, trace_lambda)[trace]
+
+
+@compiled
+def _trace_coefficients(trace: int, target: np.ndarray, behavior: np.ndarray, trace_lambda: float) -> np.ndarray:
+    coefficients = np.empty_like(target)
+    for index in np.ndindex(target.shape):
+        coefficients[index] = trace_coefficient(trace, np.float64(target[index]), behavior[index], trace_lambda)
+    return coefficients
+
+
 def trace_coefficients(trace: str, target: np.ndarray, behavior: np.ndarray, trace_lambda: float) -> np.ndarray:
-    """The coefficient c of each step, from the probabilities π and μ of its action (Munos et al. 2016, table 1)."""
-    match trace:
-        case "retrace":
-            return trace_lambda * np.minimum(1.0, target / behavior)
-        case "tree_backup":
-            return trace_lambda * target
-        case "importance":
-            return target / behavior
-        case "q_lambda":
-            return np.full_like(target, trace_lambda)
-    raise ValueError(f"trace must be one of {TRACES}, not {trace!r}")
+    if trace not in TRACES:
+        raise ValueError(f"trace must be one of {TRACES}, not {trace!r}")
+    return _trace_coefficients(TRACES.index(trace), target, behavior, float(trace_lambda))
+
+
+@inlined
+def retraced_value(expected: float, trace: float, target: float, q_value: float) -> float:
+    """What a step's state is worth to the step before it: E_π Q(s,·) + c(Y − Q(s,a))."""
+    return expected + trace * (target - q_value)
 
 
 @compiled
@@ -99,6 +115,6 @@ def retrace_targets(
         last = lengths[row] - 1
         targets[row, last] = rewards[row, last] + (0.0 if terminated[row] else gamma * next_values[row, last])
         for step in range(last - 1, -1, -1):
-            correction = next_traces[row, step] * (targets[row, step + 1] - next_q_values[row, step])
-            targets[row, step] = rewards[row, step] + gamma * (next_values[row, step] + correction)
+            following = next_values[row, step], next_traces[row, step], targets[row, step + 1], next_q_values[row, step]
+            targets[row, step] = rewards[row, step] + gamma * retraced_value(*following)
     return targets

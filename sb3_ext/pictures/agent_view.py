@@ -26,8 +26,7 @@ from sb3_ext.pictures.directions import directions, translation
 from sb3_ext.policy_gradient.actor_critic import ActorCritic
 from sb3_ext.policy_gradient.reinforce import REINFORCE
 from sb3_ext.tabular import policy_evaluation
-from sb3_ext.tabular.base import TabularAlgorithm
-from sb3_ext.tabular.control import Control
+from sb3_ext.tabular.learner import Learner
 from sb3_ext.tabular.planners import Planner
 from tabular_envs import GridEnv
 
@@ -124,7 +123,7 @@ class AgentView:
         model: Any = self.model
         if hasattr(model, "q_values") and not isinstance(model, ActorCritic):
             answers = {"q_values": model.q_values(observations)}
-            acts_greedily = isinstance(model, DQN | Control | Planner)
+            acts_greedily = isinstance(model, DQN | Planner) or (isinstance(model, Learner) and not model.PREDICTS)
             return answers if acts_greedily else answers | {"policy": model.action_probabilities(observations)}
         policy = model.policy
         policy.set_training_mode(False)
@@ -166,7 +165,7 @@ class AgentView:
             best = q_values.max(1, keepdims=True)
             ties = np.isclose(q_values, best, rtol=1e-7, atol=0)
             tables.setdefault("policy", ties / ties.sum(1, keepdims=True))
-            tables["values"] = self.model.values if isinstance(self.model, TabularAlgorithm) else best[:, 0]
+            tables["values"] = self.model.values if isinstance(self.model, Learner | Planner) else best[:, 0]
             tables["q_values"] = np.stack(
                 [q_values[:, moves == move].max(1, initial=-np.inf) for move in range(mdp.n_actions)], 1
             )

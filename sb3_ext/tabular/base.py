@@ -1,103 +1,79 @@
-"""What planners and learners share as SB3 algorithms."""
+"""The methods that `Learner` and `Planner` have in common."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
-from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_ext.common.checks import check_number
-from sb3_ext.common.legacy import Agent
+from sb3_ext.common.arguments import check_known
+from sb3_ext.common.evaluation import offered_masks
+from sb3_ext.networks.stock import overridden
 from sb3_ext.tabular.policy import TabularPolicy
 
+#: The count of timesteps of a call of `learn` that is given none.
+NO_LIMIT = 2**62
 
-class TabularAlgorithm(Agent):
-    """`device` is accepted for SB3's sake; tables always live on the CPU."""
 
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"TabularPolicy": TabularPolicy}
-    policy: TabularPolicy
-    exploration_rate = 0.0
+class NotKeptError(AttributeError, ValueError):
+    """An `AttributeError` for whatever inspects an agent, and a `ValueError` as every refusal is."""
 
-    def __init__(
-        self,
-        policy: str | type[TabularPolicy],
-        env: GymEnv | str | None,
-        gamma: float = 0.99,
-        learning_rate: float | Schedule | None = None,
-        stats_window_size: int = 100,
-        tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
-        verbose: int = 0,
-        seed: int | None = None,
-        device: th.device | str = "cpu",
-        _init_setup_model: bool = True,
-    ) -> None:
-        super().__init__(
-            policy,
-            env,
-            learning_rate,  # type: ignore[arg-type]
-            policy_kwargs,
-            stats_window_size,
-            tensorboard_log,
-            verbose,
-            "cpu",
-            support_multi_env=True,
-            seed=seed,
-            supported_action_spaces=(spaces.Discrete,),
+
+def policy_from_name(agent: Any, policy_name: str) -> Any:
+    if policy_name not in agent.policy_aliases:
+        raise ValueError(
+            f'Policy {policy_name} unknown: {type(agent).__name__} keeps a table. Pass "TabularPolicy", or for a '
+            "network use a deep agent, such as DoubleDQN."
         )
-        self.gamma = gamma
-        if _init_setup_model:
-            self._setup_model()
+    return agent.policy_aliases[policy_name]
 
-    def _check_arguments(self) -> None:
-        check_number("gamma", self.gamma, 0, 1)
 
-    def _policy_options(self) -> dict[str, Any]:
-        return {"prescribed": True}
+def make_policy(agent: Any, **options: Any) -> TabularPolicy:
+    kind = agent.policy_class
+    if not issubclass(kind, TabularPolicy):
+        raise ValueError(f'{type(agent).__name__} keeps a table and cannot use {kind.__name__}. Pass "TabularPolicy".')
+    if kind is TabularPolicy:
+        check_known(kind, agent.policy_kwargs, options)
+    for name in {"n_estimators", "prescribed"} & agent.policy_kwargs.keys():
+        if agent.policy_kwargs[name] != options.get(name):
+            raise ValueError(f"{name} follows from the algorithm, and cannot be set in policy_kwargs")
+    policy = kind(agent.observation_space, agent.action_space, **options | agent.policy_kwargs)
+    check_policy(policy)
+    return policy
 
-    def _setup_model(self) -> None:
-        self._prepare_setup()
-        self.set_random_seed(self.seed)
-        self.policy = self.policy_class(
-            self.observation_space, self.action_space, **self._policy_options() | self.policy_kwargs
-        )  # type: ignore[assignment]
 
-    @property
-    def q_table(self) -> np.ndarray:
-        """`[S, A]`. Masked actions have entries too, which mean nothing."""
-        return self.policy.q_rows()
+def check_policy(policy: TabularPolicy) -> None:
+    for name in overridden(policy, ("predict", "_predict")):
+        raise ValueError(f"A tabular agent never calls its policy's {name}. Override the policy's chances instead.")
 
-    @property
-    def values(self) -> np.ndarray:
-        """`[S]`. For a control learner, the best legal entry of each row of `q_table`."""
-        if self.policy.prescribed:
-            return self.policy.table("state_values")
-        return np.max(self.q_table, axis=1, where=self.policy.table("legal"), initial=-np.inf)
 
-    def q_values(self, observation: Any) -> np.ndarray:
-        """`[A]` for one observation, `[N, A]` for a batch."""
-        states, is_batch = self.policy.states_of(observation)
-        return self.policy.q_rows(states)[slice(None) if is_batch else 0]
+def check_device(device: th.device | str) -> None:
+    if str(device) not in ("auto", "cpu"):
+        raise ValueError(f'Tables live on the CPU, so device must be "cpu" or "auto", not {str(device)!r}')
 
-    def action_probabilities(self, observation: Any, action_masks: np.ndarray | None = None) -> np.ndarray:
-        """What `predict` draws from: `[A]` for one observation, `[N, A]` for a batch."""
-        states, is_batch = self.policy.states_of(observation)
-        return self.policy.chances(states, action_masks, self.exploration_rate)[slice(None) if is_batch else 0]
 
-    def predict(
-        self,
-        observation: Any,
-        state: Any = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-        action_masks: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, Any]:
-        """Without `action_masks`, the masks of the model, or those last seen in training, apply."""
-        return self.policy.predict(
-            observation, state, episode_start, deterministic, action_masks, self.exploration_rate
-        )
+def has_masks(agent: Any) -> bool:
+    return agent.policy.mask_status is not None
 
-    def dump_logs(self) -> None:
-        self._dump_progress()
+
+def q_values(agent: Any, observation: Any) -> np.ndarray:
+    """`[A]` for one observation, `[N, A]` for a batch."""
+    states, is_batch = agent.policy.states_of(observation)
+    return np.array(agent.policy.q_rows(states)[slice(None) if is_batch else 0])
+
+
+def as_states(agent: Any, observation: Any) -> tuple[np.ndarray, bool]:
+    return agent.policy.states_of(observation)
+
+
+def masks_for(agent: Any, observation: Any, batch: np.ndarray, given: Any) -> np.ndarray | None:
+    if given is None and agent.use_masks:
+        given = offered_masks(observation)
+    return agent.policy.masks_for(observation, batch, given, agent.use_masks)
+
+
+def decide(agent: Any, batch: np.ndarray, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
+    return agent.policy.decide(batch, masks, None if deterministic else agent.exploration_rate)
+
+
+def chances(agent: Any, batch: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+    return agent.policy.chances(batch, masks, agent.exploration_rate)

@@ -1,116 +1,201 @@
-"""Learners that look for the best policy, acting ε-greedily."""
+"""Learners that look for the best policy without a model, acting ε-greedily."""
 
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY
+from typing import Any
 
 import numpy as np
-from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ext.common.checks import check_number
-from sb3_ext.tabular import rules
+from sb3_ext.common.arguments import with_arguments
+from sb3_ext.common.checks import check_choice, check_number
+from sb3_ext.ops.returns import TRACES
+from sb3_ext.tabular import acting, monte_carlo, rules, windows
 from sb3_ext.tabular.learner import Learner
-from sb3_ext.tabular.policy import TabularPolicy
+from sb3_ext.tabular.starts import Starts, deals_every_state
+from sb3_ext.tabular.tables import uniform
 
 
-class Control(Learner):
-    """ε falls linearly over `exploration_fraction` of a run, as in SB3's DQN, and does not climb back on resuming.
+@with_arguments
+class SARSA(Learner):
+    """Q(s,a) moves toward r + γQ(s′,a′), for the action a′ that is taken next.
 
-    :param exploration_initial_eps: None is 1 for the Q-learners. For the on-policy learners it is the final ε, since
-        their values depend on ε, and a falling step size is slow to forget those of an earlier one.
-    """
-
-    RULE: ClassVar[int]
-
-    def __init__(
-        self,
-        policy: str | type[TabularPolicy],
-        env: GymEnv | str | None,
-        *args: Any,
-        exploration_fraction: float = 0.5,
-        exploration_initial_eps: float | None = None,
-        exploration_final_eps: float = 0.1,
-        **kwargs: Any,
-    ) -> None:
-        self.exploration_fraction = exploration_fraction
-        if exploration_initial_eps is None:
-            off_policy = self.RULE in (rules.Q_LEARNING, rules.DOUBLE_Q_LEARNING)
-            exploration_initial_eps = 1.0 if off_policy else exploration_final_eps
-        self.exploration_initial_eps = exploration_initial_eps
-        self.exploration_final_eps = exploration_final_eps
-        super().__init__(policy, env, *args, **kwargs)
-
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
-        check_number("exploration_fraction", self.exploration_fraction, 0)
-        check_number("exploration_initial_eps", self.exploration_initial_eps, 0, 1)
-        check_number("exploration_final_eps", self.exploration_final_eps, 0, 1)
-
-    def _policy_options(self) -> dict[str, Any]:
-        return {"initial_value": self.initial_value, "n_estimators": 2 if self.RULE == rules.DOUBLE_Q_LEARNING else 1}
-
-    def _settings(self) -> rules.Settings:
-        return rules.Settings(self.RULE, float(self.gamma))
-
-    def _epsilons(self, progress_remaining: np.ndarray, restart: bool) -> np.ndarray:
-        first, last = self.exploration_initial_eps, self.exploration_final_eps
-        epsilons = np.interp(1 - progress_remaining, [0, self.exploration_fraction], [first, last])
-        return epsilons if restart or not self.num_timesteps else epsilons.clip(*sorted([self.exploration_rate, last]))
-
-
-class WithTraces(Learner):
-    """:param trace_lambda: λ; 0 is the one-step method.
+    :param n_steps: how many rewards a target sums before it bootstraps.
+    :param trace_lambda: λ of the eligibility traces; 0 keeps none.
     :param accumulating_traces: add to a revisited entry's trace, where by default it is set back to 1.
     """
 
-    def __init__(self, *args: Any, trace_lambda: float = 0.0, accumulating_traces: bool = False, **kwargs: Any) -> None:
-        self.trace_lambda = trace_lambda
-        self.accumulating_traces = accumulating_traces
-        super().__init__(*args, **kwargs)
+    _: KW_ONLY
+    n_steps: int = 1
+    trace_lambda: float = 0.0
+    accumulating_traces: bool = False
 
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
-        check_number("trace_lambda", self.trace_lambda, 0, 1)
+    ON_POLICY = True
 
-    def _settings(self) -> rules.Settings:
-        settings = super()._settings()  # type: ignore[safe-super]
-        return settings._replace(trace_lambda=float(self.trace_lambda), accumulating=bool(self.accumulating_traces))
+    @property
+    def rule(self) -> Any:  # type: ignore[override]
+        return rules.sarsa_lambda if self.trace_lambda else windows.n_step_sarsa if self.n_steps > 1 else rules.sarsa
 
 
-class ByEpisode(Learner):
-    """:param first_visit: use only the first visit to a state or action in each episode, or else every visit."""
-
-    def __init__(self, *args: Any, first_visit: bool = True, **kwargs: Any) -> None:
-        self.first_visit = first_visit
-        super().__init__(*args, **kwargs)
-
-    def _settings(self) -> rules.Settings:
-        return super()._settings()._replace(first_visit=bool(self.first_visit))  # type: ignore[safe-super]
-
-
-class SARSA(WithTraces, Control):
-    """Q(s,a) moves toward r + γQ(s′,a′), for the action a′ that is taken next."""
-
-    RULE = rules.SARSA
-
-
-class ExpectedSARSA(Control):
+@with_arguments
+class ExpectedSARSA(Learner):
     """Q(s,a) moves toward r + γE[Q(s′,·)] under the ε-greedy policy."""
 
-    RULE = rules.EXPECTED_SARSA
+    _: KW_ONLY
+    n_steps: int = 1
+
+    LIKE = SARSA
+    ON_POLICY = True
+
+    @property
+    def rule(self) -> Any:  # type: ignore[override]
+        return windows.n_step_expected_sarsa if self.n_steps > 1 else rules.expected_sarsa
+
+    def _check_overrides(self) -> None:
+        super()._check_overrides()
+        if type(self).rule is ExpectedSARSA.rule and self._own_acting():
+            raise ValueError(
+                f"ExpectedSARSA averages over the ε-greedy policy, so it cannot act by your {self._own_acting()[0]}. "
+                "Use SARSA."
+            )
 
 
-class QLearning(WithTraces, Control):
+@with_arguments
+class QLearning(Learner):
     """Q(s,a) moves toward r + γ max Q(s′,·). Traces are cut at an exploring action, as Watkins does."""
 
-    RULE = rules.Q_LEARNING
+    _: KW_ONLY
+    trace_lambda: float = 0.0
+    accumulating_traces: bool = False
+
+    LIKE = SARSA
+
+    @property
+    def rule(self) -> Any:  # type: ignore[override]
+        return rules.watkins_q_lambda if self.trace_lambda else rules.q_learning
 
 
-class DoubleQLearning(Control):
+@with_arguments
+class DoubleQLearning(Learner):
     """Of two tables, one at random picks the next action and the other values it. `q_table` is their mean."""
 
-    RULE = rules.DOUBLE_Q_LEARNING
+    N_ESTIMATORS = 2
+    rule = staticmethod(rules.double_q_learning)
+    _acting = acting.by_both_tables, acting.greedy_chance, False
 
 
-class MonteCarlo(ByEpisode, Control):
-    """Q(s,a) is a mean of the returns that followed it, in which later episodes count for more."""
+@with_arguments
+class TabularRetrace(Learner):
+    """Q(s,a) moves toward a multi-step target that is corrected for the policy that acted (Munos et al. 2016).
 
-    RULE = rules.MONTE_CARLO
+    :param n_steps: how many steps a target looks ahead.
+    :param trace: `"retrace"`, `"tree_backup"`, `"importance"` or `"q_lambda"`.
+    :param retrace_lambda: λ, the decay of the trace.
+    :param target_epsilon: ε of the ε-greedy policy that is evaluated; None follows the exploration rate.
+    """
+
+    _: KW_ONLY
+    n_steps: int = 8
+    trace: str = "retrace"
+    retrace_lambda: float = 1.0
+    target_epsilon: float | None = None
+
+    rule = staticmethod(windows.retrace)
+
+    @property
+    def ON_POLICY(self) -> bool:  # type: ignore[override]
+        return self.target_epsilon is None
+
+    @property
+    def _trace(self) -> int:
+        return TRACES.index(self.trace) if self.trace in TRACES else -1
+
+    @property
+    def _target(self) -> float:
+        return -1 if self.target_epsilon is None else self.target_epsilon
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        check_choice("trace", self.trace, TRACES)
+        check_number("retrace_lambda", self.retrace_lambda, 0, 1)
+        if self.target_epsilon is not None:
+            check_number("target_epsilon", self.target_epsilon, 0, 1)
+
+    def _idle_arguments(self) -> dict[str, str]:
+        unused = {"retrace_lambda": "with trace='importance'"} if self.trace == "importance" else {}
+        return super()._idle_arguments() | unused
+
+    def _memory_shape(self) -> tuple[int, int, int]:
+        return self.n_envs, self.n_steps, self.policy.n_actions
+
+
+@with_arguments
+class MonteCarlo(Learner):
+    """Q(s,a) is a mean of the returns that followed it.
+
+    :param learning_rate: a number, a schedule, `"average"` for the plain mean, or None for a mean in which later
+        episodes count for more.
+    :param first_visit: use only the first visit to a state or action in each episode, or else every visit. None is
+        the first, except off-policy.
+    :param exploring_starts: begin each episode with a random action, in a random state if the env's state can be set.
+        Where that reaches every state, the agent then acts greedily, unless it is given an ε.
+    :param off_policy: learn the values of the greedy policy, by weighted importance sampling.
+    """
+
+    __slots__ = ("_starts",)
+
+    _: KW_ONLY
+    first_visit: bool | None = None
+    exploring_starts: bool = False
+    off_policy: bool = False
+
+    BY_EPISODE = True
+    #: Off-policy too, since it learns only from the greedy ends of episodes.
+    ON_POLICY = True
+
+    @property
+    def rule(self) -> Any:  # type: ignore[override]
+        return monte_carlo.off_policy_control if self.off_policy else monte_carlo.on_policy_control
+
+    @property
+    def _first_visit(self) -> bool:
+        return not self.off_policy if self.first_visit is None else self.first_visit
+
+    @property
+    def _acting(self) -> Any:  # type: ignore[override]
+        return acting.by_q, acting.greedy_chance, bool(self.exploring_starts)
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        check_choice("first_visit", self.first_visit, (True, False, None))
+
+    def _check_overrides(self) -> None:
+        super()._check_overrides()
+        if self.exploring_starts and self._own_acting():
+            raise ValueError(f"exploring_starts cannot choose first actions beside your own {self._own_acting()[0]}")
+
+    def _memory_shape(self) -> tuple[int, int, int]:
+        return *super()._memory_shape()[:2], self.policy.n_actions * self.off_policy
+
+    def _bind(self) -> None:
+        self._starts = Starts.of(self.env, self._read_model, self.policy.n_states) if self.exploring_starts else None
+        super()._bind()
+
+    def _own_epsilon(self) -> float | None:
+        given = self.exploration_fraction, self.exploration_initial_eps, self.exploration_final_eps
+        covered = self._starts is not None or (self.exploring_starts and deals_every_state(self.env))
+        return 0.0 if covered and given == (None, None, Learner.exploration_final_eps) else None
+
+    def _start_states(self) -> np.ndarray | None:
+        return None if self._starts is None else self._starts.states
+
+    def _advance(self, callback: BaseCallback) -> bool:
+        """An episode that the compiled loop began is in a random state already."""
+        playing, starts = self._playing, self._starts
+        if starts is not None and self._last_obs is not None and not self._placed and 0 in playing.lengths:
+            envs, states = (playing.lengths == 0).nonzero()[0], starts.states
+            playing.states[envs] = [states[int(uniform(self._generator) * len(states))] for _ in envs]
+            starts.place(envs, playing.states[envs])
+            self._stand_at(starts.masks(playing.states))
+            if self._last_masks is not None:
+                self._note_masks(playing.states, self._last_masks)
+        return super()._advance(callback)

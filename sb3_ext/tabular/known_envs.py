@@ -1,7 +1,9 @@
 """Recognises envs that positively behave as their model says, and keeps them in step with the compiled loop."""
 
-import time
+from contextlib import suppress
 from dataclasses import fields
+from functools import lru_cache
+from numbers import Number
 from typing import Any
 
 import gymnasium as gym
@@ -12,15 +14,17 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecMonitor
 
 from sb3_ext.common.grid_vec_env import GridVecEnv
-from sb3_ext.tabular.loops import Dynamics, Episodes
+from sb3_ext.tabular.loops import Dynamics, Finished, Playing
+from sb3_ext.tabular.monitors import RecentMonitor, Tally, record
 from tabular_envs import FiniteMDP, FiniteMDPEnv, GridEnv
 from tabular_envs.sampling import start_table
 
 #: Each known env, and the attribute that holds its state.
-_STATE_ATTRIBUTES = {FiniteMDPEnv: "state", GridEnv: "state", FrozenLakeEnv: "s", CliffWalkingEnv: "s", TaxiEnv: "s"}
-_HARMLESS = (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, Monitor)
-#: By name, since importing RL Zoo puts its own class in the place of Gymnasium's.
-_TIME_LIMITS = {("gymnasium.wrappers.common", "TimeLimit"), ("rl_zoo3.gym_patches", "PatchedTimeLimit")}
+STATE_ATTRIBUTES = {FiniteMDPEnv: "state", GridEnv: "state", FrozenLakeEnv: "s", CliffWalkingEnv: "s", TaxiEnv: "s"}
+_MONITORS = (Monitor, RecentMonitor)
+_HARMLESS = (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, *_MONITORS)
+_METHODS = ("step", "step_async", "step_wait", "reset", "action_mask", "action_masks", "observe", "_arrive")
+_LIBRARIES = ("gymnasium", "stable_baselines3", "sb3_ext", "tabular_envs")
 _NO_LIMIT = 2**62
 
 
@@ -28,85 +32,136 @@ def _layers(env: gym.Env) -> list[Any]:
     return [env, *(_layers(env.env) if isinstance(env, gym.Wrapper) else [])]
 
 
-def _is_time_limit(layer: Any) -> bool:
-    return (type(layer).__module__, type(layer).__name__) in _TIME_LIMITS
+@lru_cache(256)
+def _is_a_users(function: Any) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in _LIBRARIES
 
 
 def _is_patched(layer: Any) -> bool:
-    return not vars(layer).keys().isdisjoint(("step", "step_wait", "reset", "action_mask", "action_masks", "observe"))
+    """On the object, or on its class."""
+    methods = filter(None, [getattr(type(layer), name, None) for name in _METHODS])
+    return not vars(layer).keys().isdisjoint(_METHODS) or any(map(_is_a_users, methods))
 
 
 def _is_known(layers: list[Any]) -> bool:
     *outer, base = layers
-    monitors = [layer for layer in outer if type(layer) is Monitor]
-    limits = [_is_time_limit(layer) for layer in outer if type(layer) is Monitor or _is_time_limit(layer)]
+    monitors = [layer for layer in outer if type(layer) in _MONITORS]
+    limits = [type(layer) is wrappers.TimeLimit for layer in outer if type(layer) in (*_MONITORS, wrappers.TimeLimit)]
     return (
-        type(base) in _STATE_ATTRIBUTES
-        and all(type(layer) in _HARMLESS or _is_time_limit(layer) for layer in outer)
+        type(base) in STATE_ATTRIBUTES
+        and all(type(layer) in (*_HARMLESS, wrappers.TimeLimit) for layer in outer)
         and limits in ([], [False], [True], [False, True])  # At most one of each, with the monitor outside.
         and not any(map(_is_patched, layers))
         and not any(monitor.info_keywords or monitor.reset_keywords for monitor in monitors)
-        and not getattr(base, "fickle_passenger", False)
         and base.render_mode != "human"
     )
 
 
-def _same(first: FiniteMDP, second: FiniteMDP) -> bool:
-    return all(np.array_equal(getattr(first, field.name), getattr(second, field.name)) for field in fields(first))
+def has_time_limit(envs: Any) -> bool:
+    base = envs.unwrapped
+    return bool(
+        base.vector.max_episode_steps if isinstance(base, GridVecEnv) else any(envs.env_is_wrapped(wrappers.TimeLimit))
+    )
 
 
-def model_for_planning(envs: VecEnv, n_states: int) -> FiniteMDP:
-    """The first env's model. A wrapper that could change what the model says is refused, not ignored."""
+def same_model(first: FiniteMDP, second: FiniteMDP) -> bool:
+    return first is second or all(
+        np.array_equal(getattr(first, field.name), getattr(second, field.name)) for field in fields(first)
+    )
+
+
+def _snapshot(table: Any) -> Any:
+    """Equal to `table` until that changes. Whatever might change unseen is replaced by what equals nothing."""
+    if isinstance(table, dict):
+        return {key: _snapshot(part) for key, part in table.items()}
+    if isinstance(table, list):
+        return list(map(_snapshot, table))
+    return table if isinstance(table, tuple | bytes | Number) else object()
+
+
+class ModelReader:
+    """`FiniteMDP.from_env`, but a toy_text table is converted again only if it has changed."""
+
+    def __init__(self) -> None:
+        self._source: Any = None
+        self._mdp: Any = None
+        #: Whether the last env had a model of its own, which takes no time to read.
+        self.is_live = False
+
+    def __call__(self, base: Any) -> FiniteMDP:
+        self.is_live = hasattr(base, "mdp")
+        if self.is_live or (hasattr(base, "action_mask") and type(base) is not TaxiEnv):
+            return FiniteMDP.from_env(base)
+        others = ("initial_state_distrib", "desc", "locs", "fickle_passenger")
+        source = [getattr(base, "P", None), *(np.asarray(getattr(base, name, 0)).tobytes() for name in others)]
+        with suppress(ValueError):  # From an array in the table.
+            if source == self._source:
+                return self._mdp
+        self._mdp, self._source = FiniteMDP.from_env(base), _snapshot(source)
+        return self._mdp
+
+
+def model_for_planning(envs: VecEnv, n_states: int, read: ModelReader) -> FiniteMDP:
+    """The model that all the envs share. A wrapper that could change what it says is refused, not ignored."""
     while type(envs) is VecMonitor:
         envs = envs.venv
     if isinstance(envs, VecEnvWrapper):
         changers = [type(envs).__name__]
     elif isinstance(envs, DummyVecEnv):
-        watchers = (*_HARMLESS, wrappers.RecordEpisodeStatistics, wrappers.RecordVideo, wrappers.HumanRendering)
-        outer = [layer for layer in _layers(envs.envs[0])[:-1] if not _is_time_limit(layer)]
-        changers = [type(layer).__name__ for layer in outer if not isinstance(layer, watchers)]
+        watchers = wrappers.TimeLimit, wrappers.RecordEpisodeStatistics, wrappers.RecordVideo, wrappers.HumanRendering
+        outer = [layer for env in envs.envs for layer in _layers(env)[:-1]]
+        changers = [type(layer).__name__ for layer in outer if not isinstance(layer, _HARMLESS + watchers)]
     else:
         kinds = gym.RewardWrapper, gym.ActionWrapper, gym.ObservationWrapper
-        changers = [kind.__name__ for kind in kinds if envs.env_is_wrapped(kind, 0)[0]]
-    mdp = FiniteMDP.from_env(envs.get_attr("unwrapped", 0)[0])
+        changers = [kind.__name__ for kind in kinds if any(envs.env_is_wrapped(kind))]
+    mdp, *others = map(read, envs.get_attr("unwrapped"))
     if changers:
         raise ValueError(
             f"This env has no model: the wrapper {changers[0]} may change what the inner env's model says. "
             "Plan on the env without it, or use a learner."
         )
+    for index, other in enumerate(others, 1):
+        if not same_model(mdp, other):
+            raise ValueError(f"A planner solves one model, but envs 0 and {index} have different ones. Pass one env.")
     if mdp.n_states != n_states:
         raise ValueError(f"The env's model has {mdp.n_states} states, but its observations number {n_states}")
     return mdp
 
 
 class KnownEnvs:
-    """The model of a `VecEnv`, and access to where its episodes stand."""
+    """The model of a `VecEnv` as it is now, and access to where its episodes stand."""
 
     def __init__(self, mdp: FiniteMDP, time_limit: int | None, rng: np.random.Generator) -> None:
-        self.mdp = mdp
+        self.mdp, self._time_limit, self.rng = mdp, int(time_limit or _NO_LIMIT), rng
+
+    def dynamics(self, generator: np.ndarray, starts: np.ndarray | None) -> Dynamics:
+        """:param starts: equally likely states, in place of the model's own."""
+        mdp = self.mdp
         noise = np.zeros(0) if mdp.reward_noise is None else mdp.reward_noise.ravel()
         outcomes = mdp.offsets, mdp.probabilities, mdp.next_states, mdp.rewards, mdp.terminations
-        generator = rng.integers(2**63, size=1, dtype=np.uint64)
-        self.dynamics = Dynamics(*outcomes, noise, *start_table(mdp), time_limit or _NO_LIMIT, generator)
+        table = start_table(mdp) if starts is None else (starts, np.arange(1, len(starts) + 1) / len(starts))
+        return Dynamics(*outcomes, noise, *table, self._time_limit, generator)
 
-    def read(self) -> Episodes:
+    def read(self, playing: Playing) -> None:
         raise NotImplementedError
 
-    def write(self, playing: Episodes, finished: Episodes, n_steps: int) -> bool:
-        """Put the envs where `n_steps` steps have left them. Returns whether they report episodes."""
+    def write(self, playing: Playing, finished: Finished, times: np.ndarray, n_steps: int) -> bool:
+        """Put the envs where `n_steps` steps of each have left them. Returns whether they report episodes."""
         raise NotImplementedError
 
 
 class _KnownGridVecEnv(KnownEnvs):
     def __init__(self, envs: GridVecEnv) -> None:
         super().__init__(envs.vector.mdp, envs.vector.max_episode_steps, envs.vector.np_random)
-        self._envs = envs
+        self._arrays = envs.vector.states, envs.vector.elapsed, envs.returns
 
-    def read(self) -> Episodes:
-        return Episodes(self._envs.vector.states, self._envs.vector.elapsed, self._envs.returns)
+    def read(self, playing: Playing) -> None:
+        playing.states[:], playing.lengths[:], playing.returns[:] = self._arrays
 
-    def write(self, playing: Episodes, finished: Episodes, n_steps: int) -> bool:
-        return True  # The loop worked on the env's own arrays.
+    def write(self, playing: Playing, finished: Finished, times: np.ndarray, n_steps: int) -> bool:
+        for own, played in zip(self._arrays, playing, strict=False):
+            own[:] = played
+        return True
 
 
 class _KnownDummyVecEnv(KnownEnvs):
@@ -114,59 +169,47 @@ class _KnownDummyVecEnv(KnownEnvs):
         super().__init__(mdp, time_limit, stacks[0][-1].np_random)
         self._stacks = stacks
 
-    def read(self) -> Episodes:
-        n_envs = len(self._stacks)
-        playing = Episodes(np.zeros(n_envs, np.int64), np.zeros(n_envs, np.int64), np.zeros(n_envs))
+    def read(self, playing: Playing) -> None:
         for index, (*outer, base) in enumerate(self._stacks):
-            playing.places[index] = getattr(base, _STATE_ATTRIBUTES[type(base)])
+            playing.states[index] = getattr(base, STATE_ATTRIBUTES[type(base)])
             for layer in outer:
-                if type(layer) is Monitor:
+                if type(layer) in _MONITORS:
                     playing.lengths[index], playing.returns[index] = len(layer.rewards), sum(layer.rewards)
-                elif _is_time_limit(layer):
+                elif type(layer) is wrappers.TimeLimit:
                     playing.lengths[index] = layer._elapsed_steps
-        return playing
 
-    def write(self, playing: Episodes, finished: Episodes, n_steps: int) -> bool:
-        monitored = False
+    def write(self, playing: Playing, finished: Finished, times: np.ndarray, n_steps: int) -> bool:
+        monitored, n_envs = False, len(self._stacks)
         for index, (*outer, base) in enumerate(self._stacks):
-            state, length, total = (column[index].item() for column in playing)
-            setattr(base, _STATE_ATTRIBUTES[type(base)], state)
+            state, length, total = (column.item(index) for column in playing[:3])
+            setattr(base, STATE_ATTRIBUTES[type(base)], state)
             for layer in outer:
-                if type(layer) is Monitor:
-                    monitored = True
-                    # Monitor reads only the sum and the count of an unfinished episode's rewards.
-                    layer.rewards[:] = [total, *[0.0] * (length - 1)][:length]
+                if type(layer) in _MONITORS:
+                    own = slice(None) if n_envs == 1 else finished.moments % n_envs == index
+                    monitored, layer.rewards = True, Tally(length, total)
                     layer.total_steps += n_steps
-                    own = finished.places == index
-                    _record(layer, finished.returns[own].tolist(), finished.lengths[own].tolist())
-                elif _is_time_limit(layer):
+                    record(layer, finished.returns[own], finished.lengths[own], times[own])
+                elif type(layer) is wrappers.TimeLimit:
                     layer._elapsed_steps = length
         return monitored
 
 
-def _record(monitor: Monitor, returns: list[float], lengths: list[int]) -> None:
-    now = time.time() - monitor.t_start
-    monitor.episode_returns += returns
-    monitor.episode_lengths += lengths
-    monitor.episode_times += [now] * len(returns)
-    if (writer := monitor.results_writer) is not None:
-        writer.logger.writerows(
-            {"r": round(r, 6), "l": n, "t": round(now, 6)} for r, n in zip(returns, lengths, strict=True)
-        )
-        writer.file_handler.flush()
-
-
-def recognize(envs: VecEnv) -> KnownEnvs | None:
+def recognize(envs: VecEnv, read: ModelReader | None = None) -> KnownEnvs | None:
     """None unless every env and every wrapper is known, and all the envs have one model and one time limit."""
-    if type(envs) is GridVecEnv and not _is_patched(envs) and _is_known([envs.vector.single_env]):
-        return _KnownGridVecEnv(envs)
-    if type(envs) is not DummyVecEnv or _is_patched(envs):
+    if type(envs) not in (GridVecEnv, DummyVecEnv) or _is_patched(envs):
         return None
-    stacks = list(map(_layers, envs.envs))
+    if isinstance(envs, GridVecEnv):
+        return _KnownGridVecEnv(envs) if _is_known([envs.vector.single_env]) and not _is_patched(envs.vector) else None
+    stacks = list(map(_layers, vars(envs)["envs"]))
     if not all(map(_is_known, stacks)):
         return None
-    limits = {next((one._max_episode_steps for one in stack if _is_time_limit(one)), None) for stack in stacks}
-    first, *others = map(FiniteMDP.from_env, envs.envs)
-    if len(limits) > 1 or not all(_same(first, other) for other in others):
+    limits = {
+        next((one._max_episode_steps for one in stack if type(one) is wrappers.TimeLimit), None) for stack in stacks
+    }
+    try:
+        first, *others = map(read or ModelReader(), (stack[-1] for stack in stacks))
+    except ValueError:  # The env may still be able to step.
+        return None
+    if len(limits) > 1 or not all(same_model(first, other) for other in others):
         return None
     return _KnownDummyVecEnv(stacks, first, limits.pop())

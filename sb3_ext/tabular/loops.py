@@ -1,12 +1,21 @@
-"""The two loops around `rules.advance`: one fed by real envs, and one that plays the envs' model itself."""
+"""The loops around a rule, compiled for each rule: one is fed by real envs, and one plays the envs' model itself."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_ext.ops.jit import inlined
-from sb3_ext.tabular.rules import Q_LEARNING, Settings, Tables, advance, choose, uniform
+from sb3_ext.ops.jit import inlined, internal
+from sb3_ext.tabular.tables import Step, Tables, uniform
 from tabular_envs.sampling import draw_outcome, draw_start
+
+#: Stands for an action that is still to be chosen.
+UNCHOSEN = -1
+#: What a rule may take after the `Step`: the action that follows, or the chance with which the step's own was chosen.
+EXTRAS = "next_action", "probability"
+#: γ, ε, the learning rate, and the agent's age.
+Pace = tuple[float, float, float, int]
 
 
 class Dynamics(NamedTuple):
@@ -24,156 +33,180 @@ class Dynamics(NamedTuple):
     generator: np.ndarray
 
 
-class Episodes(NamedTuple):
-    """For each env, or for each finished episode: the state or the env's index, and the length and return so far."""
+class Playing(NamedTuple):
+    """Where each env's episode stands."""
 
-    places: np.ndarray
+    states: np.ndarray
+    lengths: np.ndarray
+    returns: np.ndarray
+    actions: np.ndarray
+    probabilities: np.ndarray  #: of the actions; kept only for a rule that takes them
+
+
+class Finished(NamedTuple):
+    """Episodes. Each ended at the `moment`-th step of the call, counting through the envs in turn."""
+
+    moments: np.ndarray
     lengths: np.ndarray
     returns: np.ndarray
 
 
-class Schedules(NamedTuple):
-    """ε and the learning rate, each constant for `stride` timesteps at a time, from timestep `origin` on."""
-
-    epsilons: np.ndarray
-    rates: np.ndarray
-    origin: int
-    stride: int
+class Loops(NamedTuple):
+    choose: Callable[..., None]
+    learn: Callable[..., int]
+    learn_from_envs: Callable[..., None]
+    learn_from_model: Callable[..., tuple[int, int]]
 
 
-@inlined
-def _stage(schedules: Schedules, clock: int) -> int:
-    return min((clock - schedules.origin) // schedules.stride, len(schedules.rates) - 1)
-
-
-@inlined
-def choose_all(settings: Settings, tables: Tables, states: np.ndarray, epsilon: float, actions: np.ndarray) -> None:
-    for env in range(len(states)):
-        actions[env] = choose(settings, tables, states[env], epsilon)
-
-
-@inlined
-def learn_from_envs(
-    settings: Settings,
-    tables: Tables,
-    schedules: Schedules,
-    clock: int,
-    states: np.ndarray,
-    actions: np.ndarray,
-    rewards: np.ndarray,
-    reached: np.ndarray,
-    terminated: np.ndarray,
-    dones: np.ndarray,
-    next_states: np.ndarray,
-) -> int:
-    """One step of each env, taken at timestep `clock`. Renews `states` and `actions`.
-
-    Returns the index of an env whose state is out of range, before learning anything, or else −1.
-    """
-    for env in range(len(states)):
-        if min(reached[env], next_states[env]) < 0 or max(reached[env], next_states[env]) >= len(tables.visits):
-            return env
-    stage = _stage(schedules, clock)
-    for env in range(len(states)):
-        step = (
-            states[env],
-            actions[env],
-            np.float64(rewards[env]),
-            reached[env],
-            terminated[env],
-            dones[env],
-            next_states[env],
-        )
-        actions[env] = advance(settings, tables, env, *step, schedules.epsilons[stage], schedules.rates[stage], clock)
-        states[env] = next_states[env]
-    return -1
-
-
-@inlined
+@internal
 def _normal(generator: np.ndarray) -> float:
     return np.sqrt(-2 * np.log(1 - uniform(generator))) * np.cos(2 * np.pi * uniform(generator))
 
 
-@inlined
-def _play(
-    settings: Settings,
-    tables: Tables,
-    schedules: Schedules,
-    clock: int,
-    dynamics: Dynamics,
-    playing: Episodes,
-    actions: np.ndarray,
-    finished: Episodes,
-    max_steps: int,
-) -> tuple[int, int]:
-    n_envs, n_actions, n_finished = len(actions), tables.legal.shape[1], 0
-    epsilon, rate, stage_end = 0.0, 0.0, clock
-    for step in range(max_steps):
-        if n_finished + n_envs > len(finished.places):
-            return step, n_finished
-        if clock >= stage_end:
-            stage = _stage(schedules, clock)
-            epsilon, rate = schedules.epsilons[stage], schedules.rates[stage]
-            stage_end = schedules.origin + (stage + 1) * schedules.stride
-        for env in range(n_envs):
-            state, action = playing.places[env], actions[env]
-            row = np.uint64(state * n_actions + action)
-            first, stop = dynamics.offsets[row], dynamics.offsets[row + np.uint64(1)]
-            outcome = np.uint64(first)
-            if stop - first > 1:
-                outcome = np.uint64(draw_outcome(dynamics.probabilities, first, stop, uniform(dynamics.generator)))
-            reward, terminated = dynamics.rewards[outcome], dynamics.terminations[outcome]
-            reached = int(dynamics.next_states[outcome]) + 0  # Widened to 64 bits.
-            if len(dynamics.reward_noise):
-                reward += dynamics.reward_noise[row] * _normal(dynamics.generator)
+@lru_cache(64)
+def _choosing(extra: str | None, act: Any, chance_of: Any, explores_starts: bool) -> tuple[Any, Any]:
+    looks_ahead, weighs = extra == "next_action", extra == "probability"
+
+    @internal
+    def choose_one(tables: Tables, playing: Playing, env: int, mask: np.ndarray, epsilon: float) -> None:
+        state = np.uint32(playing.states[env])
+        if explores_starts and playing.lengths[env] == 0:
+            epsilon = 1.0
+        if not looks_ahead or playing.actions[env] == UNCHOSEN or not mask[playing.actions[env]]:
+            playing.actions[env] = act(tables, state, mask, epsilon)
+        if weighs:
+            playing.probabilities[env] = chance_of(tables, state, mask, epsilon, playing.actions[env])
+
+    @inlined
+    def choose(tables: Tables, playing: Playing, masks: np.ndarray, epsilon: float) -> None:
+        for env in range(len(masks)):
+            choose_one(tables, playing, env, masks[env], epsilon)
+
+    return choose_one, choose
+
+
+@lru_cache(64)
+def loops_for(rule: Any, extra: str | None, act: Any, chance_of: Any, explores_starts: bool) -> Loops:
+    """:param extra: one of `EXTRAS`. A `next_action` is chosen before the update, and not after it."""
+    choose_one, choose = _choosing(extra, act, chance_of, explores_starts)
+    looks_ahead, weighs = extra == "next_action", extra == "probability"
+
+    @inlined
+    def learn(
+        tables: Tables,
+        settings: tuple,
+        pace: Pace,
+        env: int,
+        transition: tuple[int, int, float, int, bool, bool],
+        mask: np.ndarray,
+        next_mask: np.ndarray,
+        next_action: Any,
+        probability: float,
+    ) -> int:
+        """Returns the action that the env must take next, if the rule has counted on one."""
+        (state, action, reward, next_state, terminated, truncated), (gamma, epsilon, rate, age) = transition, pace
+        # Unsigned indices spare every look-up a test for negative ones.
+        places: Any = np.uint32(state), np.uint32(action), reward, np.uint32(next_state)
+        step = Step(*places, terminated, truncated, mask, next_mask, gamma, epsilon, rate, env, age)  # type: ignore[call-arg]
+        if looks_ahead:
+            if next_action == UNCHOSEN:
+                next_action = 0 if terminated else act(tables, step.next_state, next_mask, epsilon)
+            rule(tables, step, np.uint32(next_action), *settings)
+        elif weighs:
+            rule(tables, step, probability, *settings)
+        else:
+            rule(tables, step, *settings)
+        if terminated or truncated:
+            tables.sizes[env] = 0
+            return UNCHOSEN
+        return next_action
+
+    @inlined
+    def learn_from_envs(
+        tables: Tables,
+        settings: tuple,
+        pace: Pace,
+        visits: np.ndarray,
+        playing: Playing,
+        rewards: np.ndarray,
+        reached: np.ndarray,
+        terminated: np.ndarray,
+        cut: np.ndarray,
+        masks: np.ndarray,
+        next_masks: np.ndarray,
+        next_epsilon: float,
+    ) -> None:
+        """:param cut: true where an episode ends, in either way.
+        :param next_epsilon: unless negative, the envs go on from `reached`, and their next actions are chosen too.
+        """
+        for env in range(len(rewards)):
+            state, reward, ends = playing.states[env], np.float64(rewards[env]), terminated[env]
+            visits[state] += 1
             playing.lengths[env] += 1
             playing.returns[env] += reward
-            done, next_state = terminated or playing.lengths[env] >= dynamics.time_limit, reached
-            if done:
-                finished.places[n_finished], finished.lengths[n_finished] = env, playing.lengths[env]
-                finished.returns[n_finished], playing.lengths[env], playing.returns[env] = playing.returns[env], 0, 0
-                n_finished += 1
-                next_state = draw_start(dynamics.starts, dynamics.thresholds, uniform(dynamics.generator))
-            actions[env] = advance(
-                settings,
-                tables,
-                env,
-                state,
-                action,
-                reward,
-                reached,
-                terminated,
-                done,
-                next_state,
-                epsilon,
-                rate,
-                clock,
-            )
-            playing.places[env] = next_state
-        clock += n_envs
-    return max_steps, n_finished
+            transition = state, playing.actions[env], reward, reached[env], ends, cut[env] and not ends
+            extras = np.int64(UNCHOSEN), playing.probabilities[env]
+            playing.actions[env] = learn(tables, settings, pace, env, transition, masks[env], next_masks[env], *extras)
+        for env in range(len(rewards) if next_epsilon >= 0 else 0):
+            playing.states[env] = reached[env]
+            choose_one(tables, playing, env, next_masks[env], next_epsilon)
 
+    @inlined
+    def learn_from_model(
+        tables: Tables,
+        settings: tuple,
+        gamma: float,
+        stages: np.ndarray,
+        age: int,
+        visits: np.ndarray,
+        legal: np.ndarray,
+        dynamics: Dynamics,
+        playing: Playing,
+        finished: Finished,
+    ) -> tuple[int, int]:
+        """Each row of `stages` is a number of steps of each env, with their ε and learning rate.
 
-@inlined
-def learn_from_model(
-    settings: Settings,
-    tables: Tables,
-    schedules: Schedules,
-    clock: int,
-    dynamics: Dynamics,
-    playing: Episodes,
-    actions: np.ndarray,
-    finished: Episodes,
-    max_steps: int,
-) -> tuple[int, int]:
-    """Up to `max_steps` steps of each env, or until `finished` is full. Returns the numbers of steps and episodes.
+        Stops early if `finished` is full. Returns the numbers of steps, in all, and of episodes.
+        """
+        n_envs, n_actions, moment, n_finished = len(playing.states), legal.shape[1], 0, 0
+        if len(tables.latest) or tables.q.shape[1] != n_actions:  # The compiler then knows that neither happens.
+            return 0, 0
+        for stage in range(len(stages)):
+            epsilon, rate = stages[stage, 1], stages[stage, 2]
+            for _ in range(int(stages[stage, 0])):
+                if n_finished + n_envs > len(finished.moments):
+                    return moment, n_finished
+                for env in range(n_envs):
+                    choose_one(tables, playing, env, legal[np.uint32(playing.states[env])], epsilon)
+                for env in range(n_envs):
+                    state, action = playing.states[env], playing.actions[env]
+                    row = np.uint64(state * n_actions + action)
+                    first, stop = dynamics.offsets[row], dynamics.offsets[row + np.uint64(1)]
+                    outcome = np.uint64(first)
+                    if stop - first > 1:
+                        drawn = uniform(dynamics.generator)
+                        outcome = np.uint64(draw_outcome(dynamics.probabilities, first, stop, drawn))
+                    reward, terminated = dynamics.rewards[outcome], dynamics.terminations[outcome]
+                    reached = np.uint32(dynamics.next_states[outcome])
+                    if reached >= len(legal):
+                        raise ValueError("The env's model was changed to lead to a state that does not exist")
+                    if len(dynamics.reward_noise):
+                        reward += dynamics.reward_noise[row] * _normal(dynamics.generator)
+                    visits[np.uint32(state)] += 1
+                    playing.states[env] = reached
+                    playing.lengths[env] += 1
+                    playing.returns[env] += reward
+                    truncated = not terminated and playing.lengths[env] >= dynamics.time_limit
+                    if terminated or truncated:
+                        finished.moments[n_finished], finished.lengths[n_finished] = moment + env, playing.lengths[env]
+                        finished.returns[n_finished], n_finished = playing.returns[env], n_finished + 1
+                        playing.lengths[env], playing.returns[env], drawn = 0, 0, uniform(dynamics.generator)
+                        playing.states[env] = draw_start(dynamics.starts, dynamics.thresholds, drawn)
+                    transition = state, action, reward, np.int64(reached), terminated, truncated
+                    pace = gamma, epsilon, rate, age + moment
+                    rest = legal[np.uint32(state)], legal[reached], np.int64(UNCHOSEN), playing.probabilities[env]
+                    playing.actions[env] = learn(tables, settings, pace, env, transition, *rest)
+                moment += n_envs
+        return moment, n_finished
 
-    Each call below is the same loop, which the compiler then simplifies for the constants that it can see.
-    """
-    run = schedules, clock, dynamics, playing, actions, finished, max_steps
-    if settings.rule == Q_LEARNING and settings.trace_lambda == 0:
-        plain = Settings(Q_LEARNING, settings.gamma, 0.0, False, True, True)
-        if len(actions) == 1 and tables.legal.shape[1] == 4:
-            return _play(plain, tables, *run)
-        return _play(plain, tables, *run)
-    return _play(settings, tables, *run)
+    return Loops(choose, learn, learn_from_envs, learn_from_model)

@@ -155,10 +155,11 @@ class Wavefront:
         gains = best_of(model.only_legal(model.q_table(np.full(model.n_states, typical))))[0] - typical
         return cls(model, gains > 1e-13 * abs(typical)), typical
 
-    def sweeps(self, values: np.ndarray, threshold: float) -> Iterator[float]:
+    def sweeps(self, values: np.ndarray, stale: np.ndarray, threshold: float) -> Iterator[tuple[float, bool]]:
         """Start from `values`, a lower bound if γ = 1, and go on until no backup would change one by `threshold`.
 
-        Yields the largest change after each sweep's worth of updates; `current()` then gives the values.
+        Only the `stale` states need a first backup. After each sweep's worth of updates, yields the largest change
+        and whether that was the last; `current()` then gives the values.
         """
         model, order = self._model, self._order
         rank = np.empty(model.n_states, np.uint32)
@@ -167,13 +168,13 @@ class Wavefront:
             *_lay_out(model.rows, model.rewards, model.legal, model.gamma, order, rank),
             *_renumber(*self._predecessors, order, rank),
         )
-        graph, stale = (*graph, np.bincount(self.distances).cumsum()), np.ones(model.n_states, bool)
+        graph, stale = (*graph, np.bincount(self.distances).cumsum()), stale[order]
         self._ordered_values, self._rank = values[order], rank
         first = layer = 0
         while first < model.n_states:
             progress: Any = self._ordered_values, stale, first, layer, threshold, model.gamma == 1, model.n_states
             first, layer, change = _relax(*graph, *progress)
-            yield change
+            yield change, first >= model.n_states
 
     def current(self) -> np.ndarray:
         return self._ordered_values[self._rank]

@@ -6,6 +6,7 @@ from optuna import Trial
 from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.distributions import CategoricalDistribution as Among
 
+from sb3_ext.common.arguments import argument_names
 from sb3_ext.offline.bc import BC
 from sb3_ext.policy_gradient.a3c.agent import A3C
 from sb3_ext.policy_gradient.acer import ACER
@@ -15,8 +16,9 @@ from sb3_ext.policy_gradient.lagrangian import LagrangianPG
 from sb3_ext.policy_gradient.npg import NPG
 from sb3_ext.policy_gradient.off_policy_reinforce import OffPolicyREINFORCE
 from sb3_ext.policy_gradient.reinforce import REINFORCE
-from sb3_ext.tabular.base import TabularAlgorithm
-from sb3_ext.tabular.control import Control
+from sb3_ext.tabular.dyna import DynaQ
+from sb3_ext.tabular.learner import Learner
+from sb3_ext.tabular.planners import Planner
 from sb3_ext.value_based.base import ValueBasedAlgorithm
 from sb3_ext.value_based.dqfd import DQfD
 from sb3_ext.value_based.retrace import Retrace
@@ -63,8 +65,9 @@ SPACES: dict[type, dict[str, Any]] = {
     Retrace: {"n_steps": Among([4, 8, 16]), "retrace_lambda": FloatDistribution(0.7, 1)},
     DQfD: {"n_steps": Among([5, 10, 20]), "margin": _log(0.1, 3), "margin_weight": _log(0.03, 3)},
     BC: {"learning_rate": _log(1e-4, 1e-2), "batch_size": Among([32, 64, 128, 256])},
-    TabularAlgorithm: _DISCOUNT,
-    Control: {"exploration_fraction": FloatDistribution(0.05, 1), "exploration_final_eps": _log(0.01, 0.3)},
+    Planner: _DISCOUNT,
+    Learner: _DISCOUNT | {"exploration_fraction": FloatDistribution(0.05, 1), "exploration_final_eps": _log(0.01, 0.3)},
+    DynaQ: {"planning_steps": Among([5, 10, 50])},
 }
 
 
@@ -85,4 +88,5 @@ def _suggest(trial: Trial, name: str, distribution: BaseDistribution) -> Any:
 
 def sample(agent: type, trial: Trial, *_: Any) -> dict[str, Any]:
     space = {name: values for base in reversed(agent.__mro__) for name, values in SPACES.get(base, {}).items()}
-    return convert({name: _suggest(trial, name, distribution) for name, distribution in space.items()})
+    known = [*argument_names(agent), "one_minus_gamma"] if issubclass(agent, Learner) else space
+    return convert({name: _suggest(trial, name, space[name]) for name in space if name in known})

@@ -77,9 +77,9 @@ def test_targets_leave_out_masked_actions(learner):
     env = Script([0, 1], [0], 2, terminates=False, masks={0: [0, 1], 1: [1, 0]})
     model = learner("TabularPolicy", env, learning_rate=1, gamma=1, seed=0)
     model.policy.table("estimates")[:, 1] = [1, 100]
-    assert model.learn(50).q_table[0].tolist() == [0, 1]
+    assert model.learn(50).q_table[0].tolist() == [-np.inf, 1]
     assert set(env.actions) == {1}
-    assert [model.predict(1, deterministic=True, action_masks=masks)[0] for masks in (None, [1, 1])] == [0, 1]
+    assert [model.predict(1, deterministic=True, action_masks=masks)[0] for masks in (None, [0, 1])] == [0, 1]
 
 
 @pytest.mark.parametrize("accumulating", [False, True])
@@ -295,7 +295,8 @@ def test_blackjack_saving_and_resuming(learner, tmp_path):
 
 def test_subprocesses_with_masks():
     envs = make_vec_env("Taxi-v4", 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
-    assert QLearning("TabularPolicy", envs).learn(1000).q_table.min() > -10  # An illegal pick-up costs 10.
+    q_table = QLearning("TabularPolicy", envs).learn(1000).q_table
+    assert q_table[np.isfinite(q_table)].min() > -10  # An illegal pick-up costs 10.
     envs.close()
 
 
@@ -321,7 +322,7 @@ def test_bad_input_is_named():
         QLearning("TabularPolicy", "CartPole-v1")
     with pytest.raises(ValueError, match="learning_rate must be a number in"):
         QLearning("TabularPolicy", "Taxi-v4", learning_rate=2)
-    with pytest.raises(ValueError, match="observation 7, which is outside"):
+    with pytest.raises(ValueError, match=r"observation \[7\] at timestep 1, which is outside"):
         QLearning("TabularPolicy", Script([0, 7, 0], [0, 0])).learn(5)
     with pytest.raises(ValueError, match="NaN or infinite reward"):
         QLearning("TabularPolicy", Script([0, 1], [np.nan])).learn(5)

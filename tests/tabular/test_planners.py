@@ -86,7 +86,8 @@ def test_planners_agree_with_a_linear_program(plan, gamma, rewards, ending):
         assert solution.converged
         assert_allclose(solution.values, expected, atol=1e-6, rtol=0)
         going_on, expected_rewards = matrices(mdp)
-        assert_allclose(solution.q_table.ravel(), expected_rewards + gamma * going_on @ expected, atol=1e-6, rtol=0)
+        q_table = np.where(mdp.action_masks.ravel(), expected_rewards + gamma * going_on @ expected, -np.inf)
+        assert_allclose(solution.q_table.ravel(), q_table, atol=1e-6, rtol=0)
         assert_allclose(policy_evaluation(mdp, solution.policy, gamma), expected, atol=1e-5)
         assert mdp.action_masks[np.arange(mdp.n_states), solution.policy].all()
 
@@ -100,6 +101,21 @@ def test_tol_bounds_the_error(plan, tol):
         random_mdp(3, REWARDS["dense"], False),
     ):
         assert_allclose(plan(mdp, 0.99, tol).values, linear_program(mdp, 0.99), atol=tol, rtol=0)
+
+
+@each_planner
+@pytest.mark.parametrize(("gamma", "rewards"), [(0.9, "dense"), (0.9, "sparse"), (1, "costs"), (1, "prizes")])
+def test_one_iteration_at_a_time_reaches_the_optimum(plan, gamma, rewards):
+    grid = gym.make("Grid/Random-v0", size=12, slip=0.2).unwrapped.mdp
+    for mdp in (grid, *(random_mdp(seed, REWARDS[rewards], True) for seed in range(3))):
+        solution = plan(mdp, gamma, max_iterations=1)
+        for _ in range(2000):
+            assert len(solution.history) == 1
+            if solution.converged:
+                break
+            solution = plan(mdp, gamma, max_iterations=1, initial_values=solution.values)
+        assert solution.converged
+        assert_allclose(solution.values, plan(mdp, gamma).values, atol=2e-6, rtol=0)
 
 
 def loop(reward, **tables):

@@ -1,0 +1,84 @@
+"""Compiles an agent's rule, and gathers what its loops are called with."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numba.core.errors import NumbaError, UnsupportedBytecodeError
+from numba.extending import is_jitted
+
+from sb3_ext.tabular.loops import EXTRAS, loops_for
+from sb3_ext.tabular.tables import Tables
+from tabular_envs.jit import jit
+
+_CASTS: dict[Any, type] = {float: float, int: int, bool: bool, "float": float, "int": int, "bool": bool}
+_CURE = "For plain Python, override update() instead."
+
+
+@lru_cache(64)
+def _compiled(function: Any, frozen: tuple) -> Any:
+    """:param frozen: what Numba takes for constants, so that a change of it means compiling again."""
+    return jit(function, error_model="numpy", forceinline=True, boundscheck=True, no_cpython_wrapper=True)
+
+
+def _frozen(function: Any) -> tuple:
+    read = inspect.getclosurevars(function)
+    values = [*read.nonlocals.values(), *read.globals.values()]
+    return tuple(value.tobytes() if isinstance(value, np.ndarray) else repr(value) for value in values)
+
+
+@lru_cache(256)
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    return list(inspect.signature(function).parameters.values())
+
+
+def rule_of(agent: Any) -> tuple[Any, list[inspect.Parameter]]:
+    """The agent's rule as it was written, and its parameters after the first two."""
+    rule, name = getattr(agent.rule, "__func__", agent.rule), type(agent).__name__
+    if rule is None:
+        raise ValueError(f"{name} has no rule. Define rule(tables, step), or an update() that does not call this one.")
+    function = getattr(rule, "py_func", rule)
+    parameters = _parameters(function) if inspect.isfunction(function) else []
+    if len(parameters) < 2 or parameters[0].name in ("self", "cls"):
+        raise ValueError(f"{name}.rule must be a static function of (tables, step) and settings by name. {_CURE}")
+    return rule, parameters[2:]
+
+
+class Binding:
+    """Holds while nothing that it watches is changed. A copy of the agent has other tables, and so gets none."""
+
+    def __init__(self, agent: Any, tables: Tables, watched: Iterable[str]) -> None:
+        self.tables, self.owner = tables, type(agent).__name__
+        rule, parameters = (None, []) if agent.rule is None else rule_of(agent)
+        #: What the rule takes of a step beside the `Step`, if anything.
+        self.extra = parameters[0].name if parameters and parameters[0].name in EXTRAS else None
+        parameters = parameters[bool(self.extra) :]
+        for one in parameters:
+            if not hasattr(agent, one.name) and one.default is one.empty:
+                raise ValueError(f"{self.owner}.rule takes {one.name}, but the agent has no attribute of that name")
+        values = [getattr(agent, one.name, one.default) for one in parameters]
+        casts: list[Callable[[Any], Any]] = [_CASTS.get(one.annotation, lambda value: value) for one in parameters]
+        self.settings = tuple(cast(value) for cast, value in zip(casts, values, strict=True))
+        self._read = attrgetter(*{*watched, *(one.name for one in parameters if hasattr(agent, one.name))})
+        self._seen = self._read(agent)
+        compiled = rule if rule is None or is_jitted(rule) else _compiled(rule, _frozen(rule))
+        self.loops = loops_for(compiled, self.extra, *agent._acting)
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return type(None), ()
+
+    def holds(self, agent: Any) -> bool:
+        try:
+            return self._read(agent) == self._seen
+        except ValueError:  # An array was replaced.
+            return False
+
+    def call(self, loop: Callable[..., Any], *arguments: Any) -> Any:
+        """A loop that holds the rule, which is compiled at the first call."""
+        try:
+            return loop(*arguments)
+        except (NumbaError, UnsupportedBytecodeError) as error:
+            raise ValueError(f"Numba cannot compile {self.owner}.rule, for the reason above. {_CURE}") from error
