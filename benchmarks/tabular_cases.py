@@ -1,5 +1,6 @@
 """Gridworlds, planners and tabular learners beside their peers."""
 
+from dataclasses import replace
 from functools import cache
 
 import gymnasium as gym
@@ -81,8 +82,9 @@ def slippery_grid(side, shuffled=False):
     if not shuffled:
         return env.mdp
     floor = np.flatnonzero(env.grid.playable)
-    env.grid.cells.flat[[floor[len(floor) // 2 + side // 2], -1]] = 2, 0
-    mdp, order = env.grid.compile(), np.random.default_rng(0).permutation(side * side)
+    cells = env.grid.cells.copy()
+    cells.flat[[floor[len(floor) // 2 + side // 2], -1]] = 2, 0
+    mdp, order = replace(env.grid, cells=cells).compile(), np.random.default_rng(0).permutation(side * side)
     rows = (4 * order[:, None] + np.arange(4)).ravel()
     return FiniteMDP.from_arrays(matrix_of(mdp)[rows][:, order], rewards_of(mdp)[rows].reshape(-1, 4))
 

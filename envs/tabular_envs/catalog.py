@@ -1,15 +1,16 @@
 """The registered gridworlds. Sources: Sutton and Barto 2018; Russell and Norvig 2010; Sutton, Precup and Singh 1999."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from scipy import ndimage
 
 from tabular_envs.grid import Cell, Grid, Position, check_size, checked_position
-from tabular_envs.maps import parse_map, read_map
+from tabular_envs.legend import Legend
+from tabular_envs.maps import parse_map, parse_with_legend, read_map
 from tabular_envs.mdp import FiniteMDP
 
 
@@ -77,6 +78,9 @@ class MaximizationBias(Grid):
     def __init__(self) -> None:
         super().__init__(*parse_map("H.SG"), step_reward=0)
 
+    def with_walls(self, add: Iterable[Any] = (), remove: Iterable[Any] = ()) -> NoReturn:
+        raise ValueError("MaximizationBias is only drawn as a grid, and cannot have walls")
+
     def compile(self, mask_walls: bool = False) -> FiniteMDP:
         b, a, right, left = 1, 2, 1, 3
         next_states = np.tile([[0], [0], [3], [3]], 10)
@@ -96,6 +100,7 @@ def custom(
     goal: Position | None = None,
     step_reward: float = -1.0,
     hole_reward: float | None = None,
+    legend: Mapping[Any, Mapping[str, Any]] | None = None,
     **rules: Any,
 ) -> Grid:
     """A user's map, or a small example if none is given.
@@ -103,17 +108,21 @@ def custom(
     :param start: replaces the map's starts, as `goal` replaces its goals.
     :param hole_reward: by default the cost of a step for each cell, and of at least 100 steps, so that a hole is no
         short cut.
-    :param rules: `slip`, `goal_reward`, `king_moves` and the other fields of `Grid`.
+    :param legend: your own symbols, such as `{"x": dict(reward=5, terminal=True)}`.
+    :param rules: `slip`, `goal_reward`, `thin_walls` and the other fields of `Grid`.
     """
     if layout is not None and map_file is not None:
         raise ValueError("Give layout or map_file, not both")
-    cells, starts = (
-        read_map(map_file) if map_file is not None else parse_map("S..#\n.#..\n.H.G" if layout is None else layout)
-    )
+    if map_file is None:
+        cells, starts, rewards = parse_with_legend("S..#\n.#..\n.H.G" if layout is None else layout, Legend(legend))
+    else:
+        cells, starts, rewards = read_map(map_file, Legend(legend))
     refused = Cell.WALL, Cell.HOLE, Cell.CLIFF
     if goal is not None:
-        cells[cells == Cell.GOAL] = Cell.FLOOR
-        cells[checked_position("goal", goal, cells, refused)] = Cell.GOAL
+        cells[(cells == Cell.GOAL) & (rewards is None or np.isnan(rewards))] = Cell.FLOOR
+        cells[goal := checked_position("goal", goal, cells, refused)] = Cell.GOAL
+        if rewards is not None:
+            rewards[goal] = np.nan
     if start is not None:
         starts = np.array([np.ravel_multi_index(checked_position("start", start, cells, refused), cells.shape)])
     if not len(starts):
@@ -122,6 +131,7 @@ def custom(
         )
     if hole_reward is None and isinstance(step_reward, Real):
         hole_reward = min(step_reward, 0) * max(100, cells.size)
+    rules |= {} if rewards is None else {"cell_rewards": rewards}
     grid = Grid(cells, starts, step_reward, hole_reward=0 if hole_reward is None else hole_reward, **rules)
     grid.check_reachable()
     return grid

@@ -33,11 +33,13 @@ class FiniteMDPEnv(gym.Env):
         self._view_model()
 
     def _view_model(self) -> None:
-        # Indexing a memoryview is several times faster than indexing an array, and gives Python numbers.
         mdp = self._mdp
-        arrays: list[Any] = [mdp.offsets, mdp.probabilities, mdp.next_states, mdp.rewards, mdp.terminations]
-        self._views: Any = tuple(array.data for array in arrays)
-        self._start_views: Any = tuple(array.data for array in start_table(mdp))
+        outcomes = mdp.offsets, mdp.probabilities, mdp.next_states, mdp.rewards, mdp.terminations
+        #: What compiled steps read: the model's outcomes, and the arguments of `draw_start`.
+        self.arrays: tuple[np.ndarray, ...] = *outcomes, *start_table(mdp)
+        # Indexing a memoryview is several times faster than indexing an array, and gives Python numbers.
+        views: Any = tuple(array.data for array in self.arrays)
+        self._views, self._start_views = views[:-2], views[-2:]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_views", "_start_views")}
@@ -48,7 +50,15 @@ class FiniteMDPEnv(gym.Env):
 
     @property
     def mdp(self) -> FiniteMDP:
+        """Set it to change the world, at any time. Episodes that are under way go on."""
         return self._mdp
+
+    @mdp.setter
+    def mdp(self, mdp: FiniteMDP) -> None:
+        if (mdp.n_states, mdp.n_actions) != (self._mdp.n_states, self._mdp.n_actions):
+            raise ValueError(f"{mdp} cannot replace {self._mdp}: the numbers of states and actions must stay")
+        self._mdp = mdp
+        self._view_model()
 
     @property
     def P(self) -> TransitionTable:

@@ -1,11 +1,11 @@
 """A gridworld as data, and its compilation to a model."""
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -55,9 +55,20 @@ def checked_position(name: str, position: Any, cells: np.ndarray, refused: Colle
     return row, column
 
 
-@dataclass(eq=False)
+def _checked_thin_wall(wall: Any, cells: np.ndarray) -> tuple[Position, Position]:
+    if not (isinstance(wall, tuple | list | np.ndarray) and len(wall) == 2):
+        raise ValueError(f"Each of thin_walls must be ((row, column), (row, column)), not {wall!r}")
+    first, second = sorted(checked_position("cell in thin_walls", side, cells, ()) for side in wall)
+    if abs(first[0] - second[0]) + abs(first[1] - second[1]) != 1:
+        raise ValueError(f"Each of thin_walls lies between two neighbours, which {first} and {second} are not")
+    return first, second
+
+
+@dataclass(eq=False, frozen=True)
 class Grid:
     """State row·width + column. Walls, goals and holes are states too, in which the episode is over and worth 0.
+
+    A grid cannot be edited. `with_walls` and `dataclasses.replace` make changed copies.
 
     :param cells: `[height, width]` of `Cell`.
     :param starts: the states in which episodes begin, equally often. A cliff leads to the first.
@@ -69,6 +80,8 @@ class Grid:
     :param wind: for each column, by how many cells it pushes upward whoever leaves it. Only without walls and water.
     :param stochastic_wind: in windy columns the push is one less, the same or one more, equally often.
     :param teleports: from a cell, where every action leads and what it pays.
+    :param thin_walls: each between two neighbouring cells.
+    :param cell_rewards: `[height, width]`, added on entry in place of `goal_reward` or `hole_reward`; NaN for none.
     """
 
     cells: np.ndarray
@@ -84,10 +97,11 @@ class Grid:
     wind: tuple[int, ...] | None = None
     stochastic_wind: bool = False
     teleports: dict[Position, tuple[Position, float]] = field(default_factory=dict)
+    thin_walls: Sequence[tuple[Position, Position]] = ()
+    cell_rewards: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        self.cells, self.starts = np.asarray(self.cells), np.asarray(self.starts)
-        cells, starts = self.cells, self.starts
+        cells, starts = self._keep("cells"), self._keep("starts")
         if cells.ndim != 2 or cells.dtype.kind not in "iu" or ((cells < 0) | (cells >= len(Cell))).any():
             raise ValueError("cells must be a [height, width] array of Cell")
         check_size(*self.shape)
@@ -103,8 +117,21 @@ class Grid:
         for name in ("king_moves", "stochastic_wind"):
             if getattr(self, name) not in (False, True):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.cell_rewards is not None:
+            rewards = self._keep("cell_rewards", float)
+            if rewards.shape != self.shape or np.isinf(rewards).any():
+                raise ValueError(f"cell_rewards must be finite or NaN, and of the shape {self.shape}")
+        if not isinstance(self.thin_walls, Iterable | None):
+            raise ValueError(f"thin_walls must be a list of ((row, column), (row, column)), not {self.thin_walls!r}")
+        walls = () if self.thin_walls is None else self.thin_walls
+        vars(self)["thin_walls"] = tuple(sorted({_checked_thin_wall(wall, cells) for wall in walls}))
         self._check_wind()
         self._check_teleports()
+
+    def _keep(self, name: str, dtype: Any = None) -> np.ndarray:
+        array = vars(self)[name] = np.array(getattr(self, name), dtype)
+        array.flags.writeable = False  # An edit would not reach the model that was compiled from it.
+        return array
 
     def _check_wind(self) -> None:
         if self.wind is None:
@@ -114,7 +141,7 @@ class Grid:
             isinstance(push, Real) and float(push).is_integer() for push in self.wind
         ):
             raise ValueError(f"wind needs a whole number for each of the {self.shape[1]} columns, not {self.wind!r}")
-        elif np.isin(self.cells, (Cell.WALL, Cell.WATER)).any():
+        elif self.thin_walls or np.isin(self.cells, (Cell.WALL, Cell.WATER)).any():
             raise ValueError("wind needs a grid without walls and water")
 
     def _check_teleports(self) -> None:
@@ -128,7 +155,19 @@ class Grid:
             target = checked_position("target in teleports", target, self.cells, (Cell.WALL, Cell.CLIFF))
             check_finite("A reward in teleports", reward)
             checked[source] = target, reward
-        self.teleports = checked
+        vars(self)["teleports"] = checked
+
+    def with_walls(self, add: Iterable[Any] = (), remove: Iterable[Any] = ()) -> Self:
+        """Each wall is a cell, (row, column), or a thin wall, given as the two cells that it parts."""
+        cells, thin_walls = self.cells.copy(), set(self.thin_walls)
+        for walls, adding in ((remove, False), (add, True)):
+            for wall in walls:
+                if isinstance(wall, tuple | list | np.ndarray) and len(wall) and not np.isscalar(wall[0]):
+                    (thin_walls.add if adding else thin_walls.discard)(_checked_thin_wall(wall, cells))
+                else:
+                    place = checked_position("wall", wall, cells, set(Cell) - {Cell.FLOOR, Cell.WALL})
+                    cells[place] = Cell.WALL if adding else Cell.FLOOR
+        return replace(self, cells=cells, thin_walls=tuple(thin_walls))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -142,6 +181,14 @@ class Grid:
     def playable(self) -> np.ndarray:
         """`[S]`: the states in which an agent can find itself acting."""
         return np.isin(self.cells.ravel(), (Cell.FLOOR, Cell.WATER))
+
+    @property
+    def entry_rewards(self) -> np.ndarray:
+        """`[height, width]`: what entering each cell adds to `step_reward`."""
+        by_kind = np.zeros(len(Cell))
+        by_kind[[Cell.GOAL, Cell.HOLE]] = self.goal_reward, self.hole_reward
+        own = self.cell_rewards
+        return by_kind[self.cells] if own is None else np.where(np.isnan(own), by_kind[self.cells], own)
 
     @property
     def _gusts(self) -> tuple[int, ...]:
@@ -161,6 +208,15 @@ class Grid:
         for row, column in {(down, right), (down, 0), (0, right)}:
             ahead = padded[1 + row : 1 + row + height, 1 + column : 1 + column + width]
             blocked |= (ahead == Cell.WALL) | ((ahead == Cell.WATER) & (self.cells != Cell.WATER))
+        # A thin wall stops the straight move across it, and every diagonal move past either of its ends.
+        for first, second in self.thin_walls:
+            across = second[0] - first[0], second[1] - first[1]
+            if ahead_by := down * across[0] + right * across[1]:
+                row, column = first if ahead_by > 0 else second
+                before = row - down * across[1], column - right * across[0]
+                blocked[row, column] = True
+                if 0 <= before[0] < height and 0 <= before[1] < width:
+                    blocked[before] = True
         return blocked.ravel()
 
     def _land(self, move: int, gust: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -174,10 +230,9 @@ class Grid:
             push = np.array([strength and strength + gust for strength in self.wind], np.int32)[columns]
             landing = np.clip(rows + down - push, 0, height - 1) * width + np.clip(columns + right, 0, width - 1)
         entered = cells[landing]
-        on_entry = np.full(len(Cell), float(self.step_reward))
-        on_entry[[Cell.GOAL, Cell.HOLE]] += self.goal_reward, self.hole_reward
-        on_entry[Cell.CLIFF] = self.cliff_reward
-        rewards, ends = on_entry[entered] + self.bump_reward * blocked, (entered == Cell.GOAL) | (entered == Cell.HOLE)
+        rewards = self.step_reward + self.entry_rewards.ravel()[landing] * (landing != states)
+        rewards[entered == Cell.CLIFF] = self.cliff_reward
+        rewards, ends = rewards + self.bump_reward * blocked, (entered == Cell.GOAL) | (entered == Cell.HOLE)
         landing[entered == Cell.CLIFF] = self.starts[0]
         for source, (target, reward) in self.teleports.items():
             landing[self.state(source)], rewards[self.state(source)] = self.state(target), reward
@@ -221,8 +276,9 @@ class Grid:
         )
 
     def check_reachable(self) -> None:
-        """Every goal must be reachable from a start, and a goal from every start."""
-        goals = np.flatnonzero(self.cells == Cell.GOAL)
+        """Every goal must be reachable from a start, and a goal from every start. A legend's exits need not be."""
+        own = np.zeros(self.shape, bool) if self.cell_rewards is None else ~np.isnan(self.cell_rewards)
+        goals = np.flatnonzero((self.cells == Cell.GOAL) & ~own)
         if not len(goals):
             return
         n_states = self.cells.size
@@ -233,7 +289,8 @@ class Grid:
         if not (reached := _reachable(graph, self.starts)[goals]).all():
             row, column = self.position(goals[reached.argmin()])
             raise ValueError(f"The goal at row {row}, column {column} cannot be reached from a start")
-        if len(self.starts) > 1 and not (reached := _reachable(graph.T.tocsr(), goals)[self.starts]).all():
+        exits = np.r_[goals, np.flatnonzero(own.ravel() & ~self.playable & (self.cells.ravel() != Cell.WALL))]
+        if len(self.starts) > 1 and not (reached := _reachable(graph.T.tocsr(), exits)[self.starts]).all():
             row, column = self.position(self.starts[reached.argmin()])
             raise ValueError(f"No goal can be reached from the start at row {row}, column {column}")
 

@@ -1,7 +1,7 @@
 """A gridworld as a Gymnasium env."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,7 +37,8 @@ class GridEnv(FiniteMDPEnv):
         render_mode: str | None = None,
         cell_size: int | None = None,
     ) -> None:
-        self.grid, self.cell_size = grid, cell_size
+        self._grid, self.cell_size = grid, cell_size
+        self._mask_walls, self._sight = mask_walls, (observation, view_radius)
         self._observer = observer(grid, observation, view_radius)
         super().__init__(grid.compile(mask_walls), render_mode)
         if self._observer is not None:
@@ -49,6 +50,26 @@ class GridEnv(FiniteMDPEnv):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_picture": None, "_window": None}
+
+    @property
+    def grid(self) -> Grid:
+        """Set it to change the world, at any time, for one of the same size."""
+        return self._grid
+
+    @grid.setter
+    def grid(self, grid: Grid) -> None:
+        if grid.shape != self._grid.shape:
+            raise ValueError(f"A grid of the shape {grid.shape} cannot replace one of {self._grid.shape}")
+        self.mdp = grid.compile(self._mask_walls)
+        self._grid, self._observer = grid, observer(grid, *self._sight)
+        self._overlay, self._picture = self._overlay.fitted(grid, self.mdp.n_actions), None
+
+    def set_walls(self, add: Iterable[Any] = (), remove: Iterable[Any] = ()) -> None:
+        """Each wall is a cell, (row, column), or a thin wall, given as the two cells that it parts.
+
+        If the agent stands where a wall is added, its next step ends the episode and pays nothing.
+        """
+        self.grid = self._grid.with_walls(add, remove)
 
     def observe(self, states: np.ndarray) -> np.ndarray:
         return super().observe(states) if self._observer is None else self._observer(states)

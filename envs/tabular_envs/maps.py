@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tabular_envs.grid import MAX_CELLS, Cell, check_size
+from tabular_envs.legend import FIRST_CODE, Legend
 
 MAX_CHARACTERS = 8 * MAX_CELLS
 SYMBOLS = {
@@ -26,8 +27,15 @@ _UNKNOWN = 255
 _SIZE_LINE = re.compile(r'\A[\s,;"]*(\d{1,9})(?:[ \t,;"xX×*]+(\d{1,9}))?[ \t,;"]*[\r\n]')
 
 
-def _cells(rows: list[str], symbols: dict[str, Cell]) -> tuple[np.ndarray, np.ndarray]:
-    """The cells, and their letters in upper case."""
+class Map(NamedTuple):
+    """The fields of `Grid` that a map settles."""
+
+    cells: np.ndarray
+    starts: np.ndarray
+    cell_rewards: np.ndarray | None
+
+
+def _cells(rows: list[str], symbols: dict[str, Cell], legend: Legend, start: str) -> Map:
     if not rows:
         raise ValueError("The map is empty")
     width = len(rows[0])
@@ -38,16 +46,22 @@ def _cells(rows: list[str], symbols: dict[str, Cell]) -> tuple[np.ndarray, np.nd
                 f"{min(len(row), width)}"
             )
     check_size(len(rows), width)
-    letters = np.frombuffer("".join(rows).encode("ascii", "replace").upper(), np.uint8).reshape(len(rows), width)
-    table = np.full(128, _UNKNOWN, np.uint8)
-    table[list(map(ord, symbols))] = list(symbols.values())
-    cells = table[letters]
+    codes = np.frombuffer("".join(rows).encode("utf-32-le", "replace"), np.int32).reshape(len(rows), width)
+    table = np.full(FIRST_CODE + len(legend.symbols) + 1, _UNKNOWN, np.uint8)
+    table[list(map(ord, "".join(symbols) + "".join(symbols).lower()))] = 2 * list(symbols.values())
+    table[FIRST_CODE:-1] = legend.cells
+    cells = table.take(codes, mode="clip")
     if (cells == _UNKNOWN).any():
         index, column = divmod(int((cells == _UNKNOWN).argmax()), width)
+        known = " ".join([*symbols, *legend.symbols])
         raise ValueError(
-            f"Unknown symbol {rows[index][column]!r} at row {index}, column {column}. Use {' '.join(symbols)}"
+            f"Unknown symbol {rows[index][column]!r} at row {index}, column {column}. Use {known}, or add it to legend="
         )
-    return cells, letters
+    is_start, rewards = np.isin(codes, list(map(ord, start + start.lower()))), None
+    if (own := codes >= FIRST_CODE).any():
+        rewards = np.full(cells.shape, np.nan)
+        rewards[own], is_start[own] = legend.rewards[codes[own] - FIRST_CODE], legend.starts[codes[own] - FIRST_CODE]
+    return Map(cells, np.flatnonzero(is_start), rewards)
 
 
 def _rows(lines: list[str]) -> list[str]:
@@ -62,18 +76,18 @@ def _rows(lines: list[str]) -> list[str]:
     return [row.replace(",", "") for row in rows]
 
 
-def _moving_ai(rows: list[str]) -> np.ndarray:
+def _moving_ai(rows: list[str], legend: Legend) -> Map:
     header = re.fullmatch(r"type\w+ (?:height(\d+) width(\d+)|width(\d+) height(\d+)) map", " ".join(rows[:4]).lower())
     if header is None:
         raise ValueError("A MovingAI map must begin with the lines 'type octile', 'height H', 'width W' and 'map'")
     shape = int(header[1] or header[4]), int(header[2] or header[3])
     check_size(*shape)
-    cells = _cells(_rows(rows[4:]), MOVING_AI_SYMBOLS)[0]
-    if cells.shape != shape:
+    found = _cells(_rows(legend.encoded("\n".join(rows[4:])).splitlines()), MOVING_AI_SYMBOLS, legend, "")
+    if (cells := found.cells).shape != shape:
         raise ValueError(
             f"The header says {shape[0]} rows of {shape[1]}, but there are {len(cells)} of {cells.shape[1]}"
         )
-    return cells
+    return found
 
 
 def _line(row: Any) -> str:
@@ -136,25 +150,29 @@ def _with_our_letters(rows: list[str]) -> list[str]:
 
 
 def parse_map(layout: str | Iterable[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The cells and the start states of a map given as text, as rows, or as FrozenLake's `desc`."""
+    """The cells and the start states of a map with only the built-in symbols."""
+    return parse_with_legend(layout, Legend())[:2]
+
+
+def parse_with_legend(layout: str | Iterable[Any], legend: Legend) -> Map:
+    """A map given as text, as rows, or as FrozenLake's `desc`."""
     text = layout if isinstance(layout, str) else "\n".join(_line(row).rstrip("\r\n") for row in layout)
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"The map is too large: a grid may have at most {MAX_CELLS:,} cells")
     text = text.replace("\ufeff", "").replace("\u200b", "")
+    if re.match(r'[\s,;"]*type', text, re.IGNORECASE):
+        return _moving_ai(_rows(text.splitlines()), legend)
+    text = legend.encoded(text)
     size = _SIZE_LINE.match(text)
     lines = text[size.end() if size else 0 :].splitlines()
-    rows = _rows(lines)
-    if rows and rows[0].lower().startswith("type"):
-        return _moving_ai(rows), np.zeros(0, np.int64)
-    rows = _maze_rows(lines, rows, [int(side) for side in size.groups() if side] if size else [])
-    cells, letters = _cells(_with_our_letters(rows), SYMBOLS)
-    return cells, np.flatnonzero(letters == ord("S"))
+    rows = _maze_rows(lines, _rows(lines), [int(side) for side in size.groups() if side] if size else [])
+    return _cells(_with_our_letters(rows), SYMBOLS, legend, "S")
 
 
-def read_map(path: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray]:
+def read_map(path: str | os.PathLike[str], legend: Legend) -> Map:
     try:
         with Path(path).open(encoding="utf-8") as file:
-            return parse_map(file.read(MAX_CHARACTERS + 1))
+            return parse_with_legend(file.read(MAX_CHARACTERS + 1), legend)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8. ({error})") from None
     except ValueError as error:

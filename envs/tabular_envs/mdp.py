@@ -1,12 +1,14 @@
 """The sparse model that stepping, planning and compiled learning all read."""
 
-from collections.abc import Iterator, Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 from scipy import sparse
+
+from tabular_envs.exploring import explore
 
 Outcome = tuple[float, int, float, bool]
 #: Wide enough for probabilities that were computed in single precision.
@@ -69,6 +71,7 @@ class FiniteMDP:
     :param initial_distribution: `[S]`; uniform if None.
     :param action_masks: `[S, A]`, true where an action is legal; None if all are.
     :param reward_noise: `[S, A]`, the deviation of Gaussian noise added to the reward; None for none.
+    :param states: a label for each state, by default its number. `actions` is the same for actions.
     """
 
     n_states: int
@@ -81,6 +84,8 @@ class FiniteMDP:
     initial_distribution: np.ndarray = None  # type: ignore[assignment]
     action_masks: np.ndarray | None = None
     reward_noise: np.ndarray | None = None
+    states: Sequence[Any] = field(default=(), compare=False)
+    actions: Sequence[Any] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         self.n_states, self.n_actions = int(self.n_states), int(self.n_actions)
@@ -132,6 +137,11 @@ class FiniteMDP:
 
     def _check_tables(self) -> None:
         shape = self.n_states, self.n_actions
+        for name, count in zip(("states", "actions"), shape, strict=True):
+            if not len(labels := getattr(self, name)):
+                setattr(self, name, range(count))
+            elif len(labels) != count:
+                raise ValueError(f"{name} must be {count} labels, not {len(labels)}")
         start = np.ones(shape[0]) / shape[0] if self.initial_distribution is None else self.initial_distribution
         start = np.asarray(start, np.float64)
         if start.shape != shape[:1] or not (start >= 0).all() or abs(start.sum() - 1) > PROBABILITY_TOLERANCE:
@@ -212,6 +222,25 @@ class FiniteMDP:
             tables["action_masks"] = masks
         offsets = np.r_[0, np.where(is_loop, 1, counts).cumsum()]
         return cls(n_states, n_actions, offsets, chances, reached, rewards, ends[reached], **tables)
+
+    @classmethod
+    def from_function(
+        cls,
+        start_states: Iterable[Any],
+        actions: Callable[[Any], Iterable[Any]],
+        outcomes: Callable[[Any, Any], Iterable[tuple[float, Any, float, bool]]],
+        max_states: int = 200_000,
+    ) -> Self:
+        """All that can be reached from the start. States and actions are of any hashable kind.
+
+        The model numbers them in sorted order, where they can be sorted. Its `states` and `actions` list them.
+
+        :param start_states: equally likely states, or a dict from states to probabilities.
+        :param actions: the legal actions of a state. A state with none ends the episode.
+        :param outcomes: for a state and an action, rows of (probability, next state, reward, terminated).
+        :param max_states: a model with more is refused, since it may have no end.
+        """
+        return cls(**explore(start_states, actions, outcomes, max_states, PROBABILITY_TOLERANCE))
 
     @classmethod
     def from_table(cls, table: Any, **tables: Any) -> Self:

@@ -9,7 +9,8 @@ from gymnasium.vector.utils import batch_space
 
 from tabular_envs.env import FiniteMDPEnv
 from tabular_envs.jit import jit
-from tabular_envs.sampling import draw_outcome, draw_start, start_table
+from tabular_envs.mdp import FiniteMDP
+from tabular_envs.sampling import draw_outcome, draw_start
 
 
 @jit
@@ -72,11 +73,12 @@ class FiniteMDPVectorEnv(VectorEnv):
         self.single_observation_space, self.single_action_space = env.observation_space, env.action_space
         self.observation_space = batch_space(env.observation_space, num_envs)
         self.action_space = batch_space(env.action_space, num_envs)
-        self.mdp = mdp = env.mdp
-        self._starts = start_table(mdp)
-        self._model = mdp.offsets, mdp.probabilities, mdp.next_states, mdp.rewards, mdp.terminations, *self._starts
         self.states, self.elapsed = np.full(num_envs, -1), np.zeros(num_envs, np.int64)
         self._over = np.zeros(num_envs, bool)
+
+    @property
+    def mdp(self) -> FiniteMDP:
+        return self.single_env.mdp
 
     def action_masks(self) -> np.ndarray:
         masks = self.mdp.action_masks
@@ -88,7 +90,7 @@ class FiniteMDPVectorEnv(VectorEnv):
         return {"action_mask": self.action_masks().astype(np.int8), "_action_mask": np.ones(self.num_envs, bool)}
 
     def _restart(self, envs: np.ndarray) -> None:
-        starts, thresholds = self._starts
+        starts, thresholds = self.single_env.arrays[-2:]
         self.states[envs] = starts[np.searchsorted(thresholds[:-1], self.np_random.random(len(envs)), "right")]
         self.elapsed[envs], self._over[envs] = 0, False
 
@@ -124,7 +126,7 @@ class FiniteMDPVectorEnv(VectorEnv):
             raise gym.error.ResetNeeded("Reset every env that has not begun, or has ended, before step()")
         origins = None if mdp.reward_noise is None else (self.states.copy(), ~self._over)
         rewards, terminated, truncated = _step(
-            *self._model,
+            *self.single_env.arrays,
             mdp.n_actions,
             self.max_episode_steps or 2**62,
             self.states,

@@ -66,7 +66,9 @@ def has_time_limit(envs: Any) -> bool:
 
 def same_model(first: FiniteMDP, second: FiniteMDP) -> bool:
     return first is second or all(
-        np.array_equal(getattr(first, field.name), getattr(second, field.name)) for field in fields(first)
+        np.array_equal(getattr(first, field.name), getattr(second, field.name))
+        for field in fields(first)
+        if field.compare
     )
 
 
