@@ -8,6 +8,7 @@ from sb3_ext.data.demonstrations import Demonstrations
 from sb3_ext.networks.modules import SmallCNN
 from sb3_ext.networks.units import with_units
 from sb3_ext.offline.bc import BC
+from sb3_ext.offline.offline_dqn import OfflineDQN
 from sb3_ext.pictures.pictures import LearningAnimation, plot_policy, record_gif
 from sb3_ext.policy_gradient.a3c.agent import A3C
 from sb3_ext.policy_gradient.acer import ACER
@@ -53,6 +54,7 @@ __all__ = [
     "MonteCarlo",
     "NoisyDQN",
     "OffPolicyREINFORCE",
+    "OfflineDQN",
     "PolicyIteration",
     "PrioritizedDQN",
     "QLearning",

@@ -19,13 +19,15 @@ QUICK = {
     "A3C": {"n_steps": 8, "n_workers": 1, "start_method": "fork"},
     "ACER": {"n_steps": 4, "learning_starts": 8, "buffer_size": 200, "replay_ratio": 1},
     "BC": {"batch_size": 4},
+    "OfflineDQN": {"batch_size": 4, "target_update_interval": 3},
     "NPG": {"n_steps": 16, "n_critic_updates": 1, "cg_max_steps": 3},
     **dict.fromkeys(
         ["Retrace", "Rainbow", "DoubleDQN", "DuelingDQN", "PrioritizedDQN", "C51", "NoisyDQN"], QUICK_REPLAY
     ),
     "DQfD": QUICK_REPLAY | {"pretrain_steps": 3},
 }
-
+WITHOUT_ENV = ["BC", "OfflineDQN"]
+FROM_LOGS = [*WITHOUT_ENV, "DQfD"]
 
 EXPORTED = agents_of("sb3_ext").values()
 #: The conformance tests run over these two, so an agent is covered by being exported.
@@ -35,7 +37,7 @@ DEEP = [agent.__name__ for agent in EXPORTED if agent.__name__ not in TABULAR]
 
 def quick(name, env, policy="MlpPolicy", **kwargs):
     policy = "TabularPolicy" if name in TABULAR else policy
-    if name in ("DQfD", "BC") and "demonstrations" not in kwargs:
+    if name in FROM_LOGS and "demonstrations" not in kwargs:
         env.action_space.seed(0)
         kwargs["demonstrations"] = sb3_ext.Demonstrations.collect(lambda _: env.action_space.sample(), env, 2, seed=0)
     return getattr(sb3_ext, name)(policy, env, **({"seed": 0, "device": "cpu"} | QUICK.get(name, {}) | kwargs))

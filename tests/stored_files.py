@@ -8,7 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
-from helpers import DEEP, TABULAR, quick
+from helpers import DEEP, FROM_LOGS, TABULAR, quick
 from sb3_ext import Demonstrations
 from sb3_ext.common.checks import FORMAT_VERSION
 
@@ -52,7 +52,7 @@ def write(folder):
     expected = {f"episode {index}": episode.arrays() for index, episode in enumerate(demos)}
     for name in DEEP + TABULAR:
         options = {} if name in TABULAR else {"policy_kwargs": {"net_arch": [4]}}
-        options |= {"demonstrations": demos} if name in ("BC", "DQfD") else {}
+        options |= {"demonstrations": demos} if name in FROM_LOGS else {}
         options |= {"n_atoms": 5} if name in ("C51", "Rainbow") else {}
         model = quick(name, make_env(), **options, **{"buffer_size": 30} if name == "DQfD" else {}).learn(50)
         model.save(folder / name)

@@ -104,13 +104,16 @@ class Agent(BaseAlgorithm):
     #: Arguments that shape what is built at construction, and so cannot change afterwards.
     BUILT_IN: ClassVar[tuple[str, ...]] = ("auto_scale",)
     ON_CPU: ClassVar[bool] = False
+    #: False while an agent learns from a log alone.
+    _steps_env = True
 
     def __post_init__(self, _init_setup_model: bool) -> None:
         given = {name: getattr(self, name) for name in argument_names(self)}
         del self.policy
         for_sb3 = self._sb3_arguments() | given | {"supported_action_spaces": self.ACTION_SPACES}
         sb3_internals.initialize(self, self.SB3_BASE, for_sb3 | ({"device": "cpu"} if self.ON_CPU else {}))
-        vars(self).update({name: given[name] for name in given.keys() - {"policy", "env", "device", "policy_kwargs"}})
+        converted = {"policy", "env", "device", "policy_kwargs", "observation_space", "action_space"}
+        vars(self).update({name: given[name] for name in given.keys() - converted})
         self.format_version = FORMAT_VERSION
         #: True from an action until its result is known. If learning ends in between, the env has moved on unseen.
         self._step_pending = False
@@ -224,7 +227,7 @@ class Agent(BaseAlgorithm):
         """As in SB3. By default, logs go under the class's name and as often as suits the algorithm."""
         self._waiting, tb_log_name = False, tb_log_name or type(self).__name__
         self._log_interval = log_interval = self.LOG_INTERVAL if log_interval == -1 else log_interval
-        with interrupts.deferred(lambda: self._waiting):
+        with interrupts.deferred(lambda: self._waiting), sb3_internals.env_for_callbacks(self, not self._steps_env):
             total_timesteps, callback = self._setup_learn(
                 int(total_timesteps), callback, reset_num_timesteps, tb_log_name, progress_bar
             )
@@ -270,6 +273,10 @@ class Agent(BaseAlgorithm):
             self._last_obs, self._step_pending = None, False
         if reset_num_timesteps and type(self.learning_rate) is FallingRate:
             self.learning_rate.n_updates = 0
+        if not self._steps_env:
+            options = callback, reset_num_timesteps, tb_log_name, progress_bar
+            self._watched = callback is not None or progress_bar
+            return sb3_internals.setup_without_reset(self, total_timesteps, *options)
         resets, streams, self._env_streams = reset_num_timesteps or self._last_obs is None, self._env_streams, None
         if streams is not None and self.seed is not None:
             self._n_resumptions += 1
@@ -541,6 +548,7 @@ class Agent(BaseAlgorithm):
         given = settings.pop("policy_kwargs", None)
         if "stats_window_size" in kwargs:
             settings["_stats_window_size"] = kwargs["stats_window_size"]
+        later_env, env = (env, None) if stored.get("_made_without_env") else (None, env)  # Its spaces need only fit.
         options: Any = path, env, "cpu" if cls.ON_CPU else device, custom_objects, print_system_info, force_reset
         model = super().load(*options, **settings)
         if "policy_kwargs" in kwargs:
@@ -550,6 +558,8 @@ class Agent(BaseAlgorithm):
         streams, seed = vars(model).pop("_streams", None), model.seed
         if seed is not None and model.start_time and "seed" not in kwargs.keys() | (custom_objects or {}).keys():
             model._resume_streams(seed, streams)
+        if later_env is not None:
+            model.set_env(later_env, force_reset)
         return model
 
     def _weights_hold_masks(self) -> bool:

@@ -4,20 +4,26 @@ Agents also extend the underscored methods and read the underscored attributes i
 algorithm does.
 """
 
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import cache
 from inspect import signature
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.subproc_vec_env import _stack_obs
 
 EXTENDED = """_setup_model _setup_learn _setup_lr_schedule _update_learning_rate _update_current_progress_remaining
-_update_info_buffer _wrap_env _get_policy_from_name _get_torch_save_params _excluded_save_params"""
+_update_info_buffer _wrap_env _get_policy_from_name _get_torch_save_params _excluded_save_params
+_init_callback"""
 SHARED = """_last_obs _last_original_obs _last_episode_starts _vec_normalize_env _n_updates _episode_num
 _total_timesteps _num_timesteps_at_start _current_progress_remaining _stats_window_size _custom_logger"""
 #: Where an episode was cut, the key in `info` of the mask of its final state.
@@ -36,6 +42,37 @@ def initialize(agent: BaseAlgorithm, base: type[BaseAlgorithm], arguments: dict[
     fixed = {"support_multi_env": True, "sde_support": False, "use_sde": False, "_init_setup_model": False}
     offered: dict[str, Any] = {"learning_rate": None} | arguments | fixed
     base.__init__(agent, **{name: offered[name] for name in _parameters(base) if name in offered})
+
+
+def stand_in(observation_space: gym.Space, action_space: gym.Space) -> VecEnv:
+    """An env that has only spaces."""
+    env: gym.Env = gym.Env()
+    env.observation_space, env.action_space = observation_space, action_space
+    return DummyVecEnv([lambda: env])
+
+
+@contextmanager
+def env_for_callbacks(agent: BaseAlgorithm, needed: bool) -> Iterator[None]:
+    """SB3's callbacks ask for the model's env, even if it learns without one."""
+    lent = stand_in(agent.observation_space, agent.action_space) if needed and agent.env is None else None
+    agent.env = lent or agent.env
+    try:
+        yield
+    finally:
+        agent.env = None if agent.env is lent else agent.env
+
+
+def setup_without_reset(
+    agent: BaseAlgorithm, total_timesteps: int, callback: Any, anew: bool, tb_log_name: str, progress_bar: bool
+) -> tuple[int, BaseCallback]:
+    """SB3's `_setup_learn`, but for what it does to the env."""
+    agent.start_time, agent.num_timesteps = time.time_ns(), 0 if anew else agent.num_timesteps
+    agent._num_timesteps_at_start, agent._total_timesteps = agent.num_timesteps, agent.num_timesteps + total_timesteps
+    if agent.ep_info_buffer is None:
+        agent.ep_info_buffer, agent.ep_success_buffer = (deque(maxlen=agent._stats_window_size) for _ in range(2))
+    if not agent._custom_logger:
+        agent._logger = configure_logger(agent.verbose, agent.tensorboard_log, tb_log_name, anew)
+    return agent._total_timesteps, agent._init_callback(callback, progress_bar)
 
 
 def nested_callbacks(callback: BaseCallback) -> Iterator[BaseCallback]:

@@ -50,7 +50,7 @@ class Episode:
         kept = slice(-1 if all(np.array_equal(part[-1], part[-2]) for part in parts) else None)
         steps = {name: select(value, kept) for name in FIELDS if (value := getattr(self, name)) is not None}
         last = np.arange(len(self))[kept] == len(steps["actions"]) - 1
-        return replace(self, **steps | {"terminations": np.zeros_like(last), "truncations": last})  # type: ignore[arg-type]
+        return replace(self, **steps | {"terminations": np.zeros_like(last), "truncations": last})
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Every array by name. The parts of a Dict observation are named `observations/KEY`."""

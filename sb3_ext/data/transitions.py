@@ -26,7 +26,7 @@ def _observation_rows(ends: np.ndarray) -> np.ndarray:
 def allowed(masks: np.ndarray, actions: np.ndarray, space: spaces.Space) -> np.ndarray:
     """`[N]`: whether each action's mask allows every part of it."""
     parts = (actions - getattr(space, "start", 0)).reshape(len(actions), -1).astype(np.int64)
-    return np.take_along_axis(masks, parts + np.cumsum([0, *choice_sizes(space)[:-1]]), 1).all(1)
+    return np.all(np.take_along_axis(masks, parts + np.cumsum([0, *choice_sizes(space)[:-1]]), 1), axis=1)
 
 
 def _masks(episodes: list[Episode], observations: Any, actions: np.ndarray, space: spaces.Space) -> np.ndarray | None:
@@ -94,6 +94,13 @@ class Transitions:
 
     def _joined(self, field: str) -> np.ndarray:
         return np.concatenate([getattr(episode, field) for episode in self.episodes])
+
+    @property
+    def chances(self) -> np.ndarray:
+        """The logger's probabilities, and 1 where they are unknown."""
+        return np.concatenate(
+            [np.ones(len(one)) if one.probabilities is None else one.probabilities for one in self.episodes]
+        )
 
     def prime(self, normalizer: VecNormalize) -> None:
         """Let a `VecNormalize` in training see the data, so that what is learned from them holds in the env."""

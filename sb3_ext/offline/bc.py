@@ -18,7 +18,7 @@ from sb3_ext.common.checks import check_count, check_number, check_schedule
 from sb3_ext.common.extra_loss import NO_EXTRA_LOSS, actor_extra_loss
 from sb3_ext.common.masks import MaskMemory
 from sb3_ext.common.observations import select
-from sb3_ext.common.quiet_callbacks import count_skipped, quiet_steps
+from sb3_ext.data import feeding
 from sb3_ext.data.demonstrations import as_demonstrations
 from sb3_ext.data.transitions import Transitions
 from sb3_ext.networks.actor_critic import Actor
@@ -32,7 +32,7 @@ _CHUNK = 1024
 
 @with_arguments
 class BC(Agent):
-    """Maximises the likelihood of the demonstrated actions. A timestep is one sample; the env is never stepped.
+    """Maximises the likelihood of the demonstrated actions. A timestep is one sample; no env is needed or used.
 
     Callbacks count a step for every `n_envs` samples, and `log_interval` counts updates.
 
@@ -40,11 +40,13 @@ class BC(Agent):
     :param demonstrations: a `Demonstrations`, or what `Demonstrations.load` takes. They are saved with the model.
     :param held_out: the share of the steps, from the end, that is kept for `held_out_loss`.
     :param ent_coef: weight of an entropy bonus, which keeps the policy open to later learning.
+    :param observation_space: with `env=None`, in place of what the demonstrations imply.
+    :param action_space: likewise.
     """
 
     __slots__ = "_order", "_split"
 
-    policy: Given[str | type[ActorCriticPolicy], ActorCriticPolicy]  # type: ignore[assignment]
+    policy: Given[str | type[ActorCriticPolicy], ActorCriticPolicy]
     learning_rate: float | Schedule = 3e-3
     batch_size: int = 64
     _: KW_ONLY
@@ -52,9 +54,15 @@ class BC(Agent):
     held_out: float = 0.1
     ent_coef: float = 0.0
     auto_scale: bool = True
+    observation_space: Given[spaces.Space | None, spaces.Space] = None  # type: ignore[assignment]
+    action_space: Given[spaces.Space | None, spaces.Space] = None  # type: ignore[assignment]
 
     LOG_INTERVAL = 500
-    has_critic = False
+    has_critic = _steps_env = False
+    set_env = feeding.set_env
+
+    def __post_init__(self, _init_setup_model: bool) -> None:
+        feeding.construct(self, super().__post_init__, _init_setup_model)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -94,16 +102,20 @@ class BC(Agent):
         )
         return observations, actions, None if data.masks is None else data.masks[rows, 0]
 
-    def _loss_from(self, data: Transitions, first: int) -> float:
-        total, actor = 0.0, self._actor
+    def _scores_from(self, data: Transitions, first: int) -> tuple[float, float]:
+        """The mean negative log-likelihood from step `first` on, and how often the action is the mode."""
+        totals, actor = np.zeros(2), self._actor
         for start in range(first, len(data.actions), _CHUNK):
             observations, actions, masks = self._samples(data, slice(start, start + _CHUNK))
-            total -= float(actor.distribution.log_prob(actor(observations, masks), actions).sum())
-        return total / (len(data.actions) - first) + actor.log_volume if first < len(data.actions) else np.nan
+            outputs = actor(observations, masks)
+            same = (actor.distribution.mode(outputs) == actions).reshape(len(actions), -1).all(1)
+            totals += -actor.distribution.log_prob(outputs, actions).sum(), same.sum()
+        loss, agreement = (totals / (len(data.actions) - first or np.nan)).tolist()
+        return loss + actor.log_volume, agreement
 
     def held_out_loss(self) -> float:
         """The mean negative log-likelihood of the held-out steps; NaN if there are none."""
-        return self._loss_from(*self._data())
+        return self._scores_from(*self._data())[0]
 
     def _update(self, observations: Observations, actions: np.ndarray, masks: np.ndarray | None) -> None:
         """One step on the mean of −log π(a|s) − ent_coef·entropy."""
@@ -127,11 +139,15 @@ class BC(Agent):
 
     def dump_logs(self, iteration: int = 0) -> None:
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("eval/held_out_loss", self._loss_from(*self._split))
+        loss, agreement = self._scores_from(*self._split)
+        self.logger.record("eval/held_out_loss", loss)
+        if not isinstance(self.action_space, spaces.Box):
+            self.logger.record("eval/held_out_agreement", agreement)
         super().dump_logs()
 
-    def _begin(self, resets: bool) -> None:
+    def _setup_learn(self, *arguments: Any) -> tuple[int, BaseCallback]:
         """The demonstrations stand in for the envs, as the source of scales and masks too."""
+        result = super()._setup_learn(*arguments)
         (data, n_training), units = self._split, units_of(self.policy)
         self._order = np.zeros(0, np.int64)
         if self._vec_normalize_env is not None and not self._n_updates:
@@ -142,6 +158,7 @@ class BC(Agent):
         if data.masks is not None:
             self._mask_memory = self._mask_memory or MaskMemory(self.observation_space)
             self._remember_masks(data.observations, data.masks[:, 0])
+        return result
 
     def _advance(self, callback: BaseCallback) -> bool:
         data, n_training = self._split
@@ -152,24 +169,7 @@ class BC(Agent):
         self._update_current_progress_remaining(self.num_timesteps + size, self._total_timesteps)
         self._update_learning_rate(self.policy.optimizer)
         self._update(*self._samples(data, rows))
-        going = self._count_samples(size, callback)
-        if self._log_interval and self.num_timesteps == self._total_timesteps:
-            self._logged = -self._log_interval  # The last update is always logged.
-        self._log_if_due()
-        return going
-
-    def _count_samples(self, size: int, callback: Any) -> bool:
-        """Returns False if a callback asks to stop."""
-        end = self.num_timesteps + size
-        while (due := end // self.n_envs - self.num_timesteps // self.n_envs) > 0:
-            quiet = int(max(min(quiet_steps(callback, self.num_timesteps, self.n_envs), due), 0))
-            self.num_timesteps = (self.num_timesteps // self.n_envs + (quiet or 1)) * self.n_envs
-            if quiet:
-                count_skipped(callback, quiet, self.n_envs)
-            elif not callback.on_step():
-                return False
-        self.num_timesteps = end
-        return True
+        return feeding.count_samples(self, size, callback)
 
     def warm_start(self, model: Model, critic_steps: int = 20_000, min_std: float = 0.15) -> Model:
         """Give the cloned actor to an on-policy model, ours or SB3's, of the same architecture, and return that model.

@@ -74,7 +74,7 @@ def _fold(units: Units, policy: Any) -> None:
         if key in units.keys:
             center, gain, _ = units.standardizers[key].transform
             columns = first.weight[:, start : start + size]
-            first.bias -= columns.mul_(gain) @ center
+            first.bias.sub_(columns.mul_(gain) @ center)
         start += size
 
 

@@ -48,3 +48,14 @@ def draw_epsilon_greedy(
     q_values: np.ndarray, masks: np.ndarray | None, epsilon: float, uniforms: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     return draw(epsilon_greedy_probabilities(q_values, masks, epsilon), uniforms)
+
+
+@compiled
+def supported(logits: np.ndarray, masks: np.ndarray | None, support: float) -> np.ndarray:
+    """The legal actions that are at least `support` times as likely as the likeliest legal one."""
+    kept, gap = np.empty(logits.shape, np.bool_), np.log(support) if support else -np.inf
+    for row, likeliest in enumerate(greedy(logits, masks)):
+        for action in range(logits.shape[1]):
+            legal = masks is None or masks[row, action]
+            kept[row, action] = legal and logits[row, action] - logits[row, likeliest] >= gap
+    return kept

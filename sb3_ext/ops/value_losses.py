@@ -3,6 +3,7 @@
 import numpy as np
 
 from sb3_ext.ops.distributions import log_softmax
+from sb3_ext.ops.exploration import greedy
 from sb3_ext.ops.jit import compiled
 
 
@@ -34,4 +35,21 @@ def margin_loss(
                 losses[row], rival = excess, action
         gradient[row, rival] += 1
         gradient[row, expert] -= 1
+    return losses, gradient
+
+
+@compiled
+def choice_loss(scores: np.ndarray, actions: np.ndarray, masks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """logsumexp of the legal actions' scores − the taken one's: −log likelihood of logits, and CQL's penalty on Q."""
+    losses, gradient = np.empty(len(scores)), np.zeros(scores.shape, np.float32)
+    for row, best in enumerate(greedy(scores, masks)):
+        total = 0.0
+        for action in range(scores.shape[1]):
+            if masks is None or masks[row, action]:
+                gradient[row, action] = np.exp(scores[row, action] - scores[row, best])
+                total += gradient[row, action]
+        for action in range(scores.shape[1]):
+            gradient[row, action] /= total
+        gradient[row, actions[row]] -= 1
+        losses[row] = np.log(total) + scores[row, best] - scores[row, actions[row]]
     return losses, gradient

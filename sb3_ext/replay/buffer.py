@@ -49,6 +49,8 @@ class WindowBuffer(ReplayBuffer):
     #: The `n_steps` and `gamma` of `sample`, which the agent sets.
     horizon = 1, 1.0
     obeys_masks = True
+    #: While some slots are withheld, the others.
+    _drawable: np.ndarray | None = None
 
     def __init__(
         self,
@@ -76,7 +78,7 @@ class WindowBuffer(ReplayBuffer):
         """Forget everything, permanent transitions too."""
         self.storage = Storage(self.buffer_size * self.n_envs, self.observation_space)
         self._tree = None if self.priority_alpha is None else SumTree(self.storage.capacity)
-        self._top_mass = 1.0
+        self._top_mass, self._drawable = 1.0, None
         #: [slots, 2, A]: the forbidden actions before and after each step. None until a mask is seen.
         self._illegal: np.ndarray | None = None
         #: [ring slots, A]: μ(·|s), for agents that need more of it than the taken action's share. NaN if unknown.
@@ -155,7 +157,7 @@ class WindowBuffer(ReplayBuffer):
         if episodes[0].rewards is None:
             raise ValueError("These demonstrations have no rewards, and Q-learning needs them for its targets")
         steps = np.zeros(len(demonstrated.actions), STEP)
-        steps["action"], steps["probability"] = self._numbered(demonstrated.actions, len(steps)), 1
+        steps["action"], steps["probability"] = self._numbered(demonstrated.actions, len(steps)), demonstrated.chances
         steps["reward"] = np.concatenate([episode.rewards for episode in episodes])
         steps["terminated"][ends] = [episode.terminations[-1] for episode in episodes]
         steps["truncated"][ends] = ~steps["terminated"][ends]
@@ -188,12 +190,21 @@ class WindowBuffer(ReplayBuffer):
         self._tree.assign(slots, masses)
         self._top_mass = max(self._top_mass, masses.item(masses.argmax()))
 
+    def withhold(self, slots: np.ndarray) -> None:
+        """Draw from the present steps but for these. Withholding none ends that."""
+        if self._drawable is not None and self._tree is not None:
+            freed = np.setdiff1d(self.storage.used_slots(), self._drawable, assume_unique=True)
+            self._tree.assign(freed, np.full(len(freed), self._top_mass))
+        self._drawable = np.setdiff1d(self.storage.used_slots(), slots, assume_unique=True) if len(slots) else None
+        if self._tree is not None:
+            self._tree.assign(slots, np.zeros(len(slots)))
+
     def draw(self, batch_size: int, beta: float | None = 1.0) -> tuple[np.ndarray, np.ndarray | None]:
         """Random slots and, if prioritized, their weights: (N·P)^−β over the largest in the batch.
 
         With `beta=None` they are exactly 1/(N·P), which leaves every expectation as under uniform sampling.
         """
-        n_used = self.storage.n_filled + self.storage.n_permanent
+        n_used = self.storage.n_filled + self.storage.n_permanent if self._drawable is None else len(self._drawable)
         if self._tree is None or not n_used:
             return self._draw_uniformly(batch_size), None
         slots, masses = self._tree.draw(batch_size)
@@ -203,6 +214,8 @@ class WindowBuffer(ReplayBuffer):
         n_filled, n_permanent = self.storage.n_filled, self.storage.n_permanent
         if n_filled + n_permanent == 0:
             raise ValueError("The replay buffer is empty")
+        if self._drawable is not None:
+            return self._drawable[np.random.randint(len(self._drawable), size=batch_size)]
         slots = (np.random.random(batch_size) * (n_filled + n_permanent)).astype(np.int64)
         if n_permanent:
             slots[slots >= n_filled] += self.storage.capacity - n_filled
@@ -222,11 +235,14 @@ class WindowBuffer(ReplayBuffer):
         observations = self.storage.observations_at(places.ravel())
         return observations if env is None else env.normalize_obs(observations)
 
+    def flat_masks_at(self, slots: np.ndarray, after: bool) -> np.ndarray | None:
+        """The env's masks before or after the steps in `slots`, as one batch; None if all actions are legal."""
+        return None if self._illegal is None or not self.obeys_masks else ~self._illegal[slots.ravel(), int(after)]
+
     def masks_at(self, slots: np.ndarray, after: bool) -> np.ndarray | None:
-        """The legal actions before or after the steps in `slots`, as one flat batch; None if all are legal."""
-        if self._illegal is None or not self.obeys_masks:
-            return None
-        return joint_masks(~self._illegal[slots.ravel(), int(after)], tuple(choice_sizes(self.action_space)))
+        """The same, with an entry for each combination of a MultiDiscrete action."""
+        masks = self.flat_masks_at(slots, after)
+        return None if masks is None else joint_masks(masks, tuple(choice_sizes(self.action_space)))
 
     def is_permanent(self, slots: np.ndarray) -> np.ndarray:
         return slots >= self.storage.capacity

@@ -231,6 +231,7 @@ class ValueBasedAlgorithm(Agent, DQN):
         """Fit a new or loaded buffer to this agent."""
         buffer.set_priority_alpha(self.priority_alpha if self.prioritized else None)
         buffer.horizon, buffer.obeys_masks = (self.n_steps, float(self.gamma)), self.use_masks
+        buffer.withhold(np.zeros(0, np.int64))
 
     @live
     def _online(self) -> tuple[Network, list[nn.Module]]:
@@ -426,10 +427,14 @@ class ValueBasedAlgorithm(Agent, DQN):
         outputs = target(observations)
         return outputs, self._head.q_values(online(observations) if self.double else outputs)
 
+    def _next_masks(self, windows: Windows, n_steps: int) -> np.ndarray | None:
+        """The actions that a target may bootstrap from."""
+        return self.replay_buffer.masks_at(windows.slots[:, n_steps - 1], after=True)
+
     def _n_step_targets(self, online: Network, target: Network, windows: Windows, n_steps: int) -> np.ndarray:
         """Σ_{k<m} γ^k r_k + γ^m Q⁻(s_m, a*), for m = min(n_steps, the window's length)."""
         outputs, q_values = self._next_outputs(online, target, windows.successors[:, n_steps - 1])
-        best = greedy(q_values, self.replay_buffer.masks_at(windows.slots[:, n_steps - 1], after=True))
+        best = greedy(q_values, self._next_masks(windows, n_steps))
         returns, discounts = n_step_returns(
             windows.rewards, windows.lengths, windows.terminated, float(self.gamma), n_steps
         )

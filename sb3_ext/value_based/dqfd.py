@@ -4,20 +4,18 @@ from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.type_aliases import MaybeCallback, TrainFreq
-from stable_baselines3.common.utils import configure_logger
-from tqdm import tqdm
+from stable_baselines3.common.type_aliases import MaybeCallback
 
-from sb3_ext.common import interrupts
 from sb3_ext.common.arguments import Given, with_arguments
 from sb3_ext.common.checks import check_count, check_number
-from sb3_ext.data.demonstrations import as_demonstrations
-from sb3_ext.data.transitions import Transitions
+from sb3_ext.data import feeding
 from sb3_ext.networks.network import Network
 from sb3_ext.networks.parameters import ParameterVector
 from sb3_ext.ops.value_losses import margin_loss
-from sb3_ext.replay.buffer import WindowBuffer, Windows
+from sb3_ext.replay.buffer import Windows
+from sb3_ext.value_based import on_log
 from sb3_ext.value_based.base import ValueBasedAlgorithm
 
 #: Added to |δ| to make a priority.
@@ -34,14 +32,19 @@ class DQfD(ValueBasedAlgorithm):
     :param n_step_weight: λ1.
     :param margin_weight: λ2.
     :param l2_weight: λ3, the weight of the sum of squared parameters.
+    :param held_out: the share of the episodes that pretraining leaves for `held_out_loss`.
+    :param observation_space: with `env=None`, in place of what the demonstrations imply.
+    :param action_space: likewise.
     """
+
+    __slots__ = ("_is_pretraining",)
 
     learning_starts: int = 0
     train_freq: Given[int | tuple[int, str], Any] = 1  # type: ignore[assignment]
     n_steps: int = 10
     target_update_interval: int = 500
-    exploration_initial_eps: float = 0.01  # type: ignore[assignment]
-    exploration_final_eps: float = 0.01  # type: ignore[assignment]
+    exploration_initial_eps: float = 0.01
+    exploration_final_eps: float = 0.01
     _: KW_ONLY
     demonstrations: Any = None
     pretrain_steps: int = 10_000
@@ -49,6 +52,9 @@ class DQfD(ValueBasedAlgorithm):
     n_step_weight: float = 1.0
     margin_weight: float = 0.05
     l2_weight: float = 1e-7
+    held_out: float = 0.1
+    observation_space: Given[spaces.Space | None, spaces.Space] = None  # type: ignore[assignment]
+    action_space: Given[spaces.Space | None, spaces.Space] = None  # type: ignore[assignment]
     double: bool = True
     dueling: bool = True
     prioritized: bool = True
@@ -57,30 +63,19 @@ class DQfD(ValueBasedAlgorithm):
     # Large steps are what lets it leave the demonstrator's habits behind.
     PEAK_LEARNING_RATE, RATE_HALF_LIFE = 3e-3, 5000
 
+    set_env, held_out_loss, _prepare_buffer = feeding.set_env, on_log.held_out_loss, on_log.prepare_buffer
+
     def __post_init__(self, _init_setup_model: bool) -> None:
-        if _init_setup_model:
-            self.demonstrations = as_demonstrations(self.demonstrations)
         self._time_limit: int | None = None
-        self._pretrained, self._n_pretraining_updates = False, 0
-        super().__post_init__(_init_setup_model)
+        self._pretrained, self._n_pretraining_updates, self._is_pretraining = False, 0, False
+        feeding.construct(self, super().__post_init__, _init_setup_model)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
         check_count("pretrain_steps", self.pretrain_steps, 0)
+        check_number("held_out", self.held_out, 0, 0.5)
         for name in ("margin", "n_step_weight", "margin_weight", "l2_weight"):
             check_number(name, getattr(self, name), 0)
-
-    def _transitions(self) -> Transitions:
-        self.demonstrations = as_demonstrations(self.demonstrations)
-        if self.env is not None and self.env.has_attr("spec") and (spec := self.env.get_attr("spec", 0)[0]):
-            self._time_limit = spec.max_episode_steps
-        episodes = self.demonstrations.with_time_limit(self._time_limit)
-        return Transitions.of(episodes, self.observation_space, self.action_space, use_masks=self.use_masks)
-
-    def _prepare_buffer(self, buffer: WindowBuffer) -> None:
-        super()._prepare_buffer(buffer)
-        if self.demonstrations is not None:
-            self._require_demonstrations(buffer)
 
     def _targets(self, online: Network, target: Network, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
         one_step = self._n_step_targets(online, target, windows, 1)
@@ -112,42 +107,32 @@ class DQfD(ValueBasedAlgorithm):
         self._diagnostics["train/l2_loss"] += squared_norm
         return self.l2_weight * squared_norm
 
-    def _require_demonstrations(self, buffer: WindowBuffer) -> None:
-        if not buffer.storage.n_permanent:
-            buffer.add_demonstrations(demonstrated := self._transitions())
-            if demonstrated.masks is not None and self._mask_memory is not None:
-                self._remember_masks(demonstrated.observations, demonstrated.masks[:, 0])
+    def pretrain(
+        self,
+        n_updates: int | None = None,
+        progress_bar: bool = False,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 1000,
+        tb_log_name: str | None = None,
+    ) -> Self:
+        """Run updates without the env; by default, what is left of `pretrain_steps`. `learn` then does not pretrain.
 
-    def pretrain(self, n_updates: int | None = None, progress_bar: bool = False) -> Self:
-        """Run updates without stepping the env; by default, what is left of `pretrain_steps`.
-
-        After this, `learn` does not pretrain.
+        For callbacks and logs, a timestep is one update. Afterwards `num_timesteps` is as it was.
         """
-        if n_updates is None:
-            n_updates = max(self.pretrain_steps - self._n_pretraining_updates, 0)
-        check_count("n_updates", n_updates, 0)
-        self._require_demonstrations(self.replay_buffer)
-        if not hasattr(self, "_logger"):
-            self._logger = configure_logger(self.verbose)
-        if n_updates and not self._n_pretraining_updates and self._vec_normalize_env is not None:
-            self._transitions().prime(self._vec_normalize_env)
-
-        # The target network lags by as many updates as it will while learning.
-        assert isinstance(self.train_freq, TrainFreq)
-        updates_a_step = (
-            self.gradient_steps / (self.train_freq.frequency * self.n_envs) if self.gradient_steps > 0 else 1
-        )
-        interval = max(round(self.target_update_interval * updates_a_step), 1)
-        updates = range(n_updates)
-        with interrupts.deferred(lambda: False):
-            for _ in tqdm(updates, desc="Pretraining") if progress_bar else updates:
-                self.train(1, self.batch_size)
-                self._n_pretraining_updates += 1
-                if self._n_pretraining_updates % interval == 0:
-                    self._sync_target()
-                interrupts.checkpoint()
+        done, before = self._n_pretraining_updates, self.num_timesteps
+        check_count("n_updates", n_updates := max(self.pretrain_steps - done, 0) if n_updates is None else n_updates, 0)
+        self._is_pretraining, self.num_timesteps, self._current_progress_remaining = True, done, 1.0
+        name = tb_log_name or f"{type(self).__name__}_pretraining"
+        try:
+            ValueBasedAlgorithm.learn(self, n_updates, callback, log_interval, name, not done, progress_bar)
+        finally:
+            self._is_pretraining, self.num_timesteps = False, before
         self._pretrained = True
         return self
+
+    @property
+    def _steps_env(self) -> bool:  # type: ignore[override]
+        return not self._is_pretraining
 
     def _setup_learn(
         self,
@@ -157,11 +142,24 @@ class DQfD(ValueBasedAlgorithm):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
-        self._require_demonstrations(self.replay_buffer)
-        result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        if not self._pretrained:
-            self.pretrain(progress_bar=progress_bar)
-            self.logger.dump(self.num_timesteps)
-            if self._vec_normalize_env is not None:
-                self._last_obs = self._vec_normalize_env.normalize_obs(self._last_original_obs)
-        return result
+        if not (self._pretrained or self._is_pretraining or self.env is None):
+            interval = self._log_interval
+            self.pretrain(None, progress_bar, None, interval and 1000, f"{tb_log_name}_pretraining")
+            self._log_interval = interval
+        return on_log.setup_learn(self, total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+
+    def _advance(self, callback: BaseCallback) -> bool:
+        if not self._is_pretraining:
+            return super()._advance(callback)
+        on_log.update(self, self.batch_size)
+        self._n_pretraining_updates += 1
+        return feeding.count_samples(self, 1, callback)
+
+    def _log_count(self) -> int:
+        return self._n_pretraining_updates if self._is_pretraining else super()._log_count()
+
+    def dump_logs(self, iteration: int = 0) -> None:
+        if not self._is_pretraining:
+            return super().dump_logs()
+        on_log.record_held_out(self)
+        return self.logger.dump(self.num_timesteps)

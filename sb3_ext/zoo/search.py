@@ -8,6 +8,7 @@ from optuna.distributions import CategoricalDistribution as Among
 
 from sb3_ext.common.arguments import argument_names
 from sb3_ext.offline.bc import BC
+from sb3_ext.offline.offline_dqn import OfflineDQN
 from sb3_ext.policy_gradient.a3c.agent import A3C
 from sb3_ext.policy_gradient.acer import ACER
 from sb3_ext.policy_gradient.actor_critic import ActorCritic
@@ -64,6 +65,7 @@ SPACES: dict[type, dict[str, Any]] = {
     },
     Retrace: {"n_steps": Among([4, 8, 16]), "retrace_lambda": FloatDistribution(0.7, 1)},
     DQfD: {"n_steps": Among([5, 10, 20]), "margin": _log(0.1, 3), "margin_weight": _log(0.03, 3)},
+    OfflineDQN: {"support": _log(0.03, 0.6), "train_freq": Among([1]), "exploration_fraction": Among([None])},
     BC: {"learning_rate": _log(1e-4, 1e-2), "batch_size": Among([32, 64, 128, 256])},
     Planner: _DISCOUNT,
     Learner: _DISCOUNT | {"exploration_fraction": FloatDistribution(0.05, 1), "exploration_final_eps": _log(0.01, 0.3)},

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sb3_ext
-from helpers import DEEP, QUICK, At, quick, record_logs, weights
+from helpers import DEEP, QUICK, WITHOUT_ENV, At, quick, record_logs, weights
 from sb3_ext.common.observations import join
 from toy_envs import IMAGE, MIXED, VECTOR, Clock, Noise
 
@@ -35,7 +35,7 @@ pytestmark = pytest.mark.parametrize("name", DEEP)
 
 
 def needs_env_steps(name):
-    if name == "BC":
+    if name in WITHOUT_ENV:
         pytest.skip("it never steps its env")
 
 
@@ -75,7 +75,9 @@ def test_observation_spaces(name, policy, space, tmp_path):
 
 @pytest.mark.parametrize("space", [spaces.Box(-0.1, 0.1, (2, 2)), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3)])
 def test_action_spaces(name, space):
-    enumerates = issubclass(getattr(sb3_ext, name), DQN) and isinstance(space, spaces.MultiDiscrete)
+    enumerates = (
+        issubclass(getattr(sb3_ext, name), DQN) and isinstance(space, spaces.MultiDiscrete) and name != "OfflineDQN"
+    )
     if issubclass(getattr(sb3_ext, name), OffPolicyAlgorithm) and not enumerates:
         with pytest.raises(AssertionError, match="only supports"):
             quick(name, Noise(VECTOR, space))
@@ -158,8 +160,9 @@ def test_save_load_and_resume(name, tmp_path):
     numbers = {key: value for key, value in vars(model).items() if isinstance(value, int | float | str)}
     assert {key: vars(loaded)[key] for key in numbers} == numbers
 
-    with pytest.raises(ValueError, match="no env"):
-        loaded.learn(1)
+    if name not in WITHOUT_ENV:
+        with pytest.raises(ValueError, match="no env"):
+            loaded.learn(1)
     loaded.set_env(make_vec_env(Noise, 4))
     assert trains(loaded, 80, reset_num_timesteps=False)
     assert loaded.num_timesteps >= model.num_timesteps + 80
@@ -213,7 +216,7 @@ def interrupt():
 
 @pytest.mark.parametrize("how", ["stop", "interrupt", "restart"])
 def test_resuming_stores_no_false_transition(name, how):
-    if name in ("A3C", "BC"):
+    if name in ("A3C", *WITHOUT_ENV):
         pytest.skip("it keeps no steps between calls of learn")
     model = quick(name, Clock(9))
     try:

@@ -17,7 +17,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_ext
-from helpers import DEEP, TABULAR, At, quick
+from helpers import DEEP, FROM_LOGS, TABULAR, WITHOUT_ENV, At, quick
 from toy_envs import VECTOR, Noise
 
 STATES = np.arange(16)
@@ -75,7 +75,7 @@ def test_the_options_of_save_and_load(name):
     assert reloaded(model, custom_objects={"note": "replaced"}).note == "replaced"
     assert reloaded(model, verbose=0, seed=7).seed == 7
     assert reloaded(model, env=grid())._last_obs is None
-    assert reloaded(model, env=grid(), force_reset=False)._last_obs is not None
+    assert reloaded(model, env=grid(), force_reset=False)._last_obs is not None or name in WITHOUT_ENV
     assert reloaded(model).ep_info_buffer.maxlen == 3
     model.save(file := io.BytesIO(), exclude=["note"])
     data = json.loads(zipfile.ZipFile(file).read("data"))
@@ -115,7 +115,7 @@ def test_a_seed_repeats_a_run_on_a_grid(name):
 def test_an_unknown_policy_or_argument_is_refused(name):
     with pytest.raises(ValueError, match="Policy Nonsense unknown"):
         getattr(sb3_ext, name)(
-            "Nonsense", grid(), **{"demonstrations": quick(name, grid()).demonstrations} if name == "DQfD" else {}
+            "Nonsense", grid(), **{"demonstrations": quick(name, grid()).demonstrations} if name in FROM_LOGS else {}
         )
     with pytest.raises(TypeError, match="gama"):
         quick(name, grid(), gama=0.9)

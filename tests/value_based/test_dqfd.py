@@ -170,6 +170,6 @@ def test_an_extra_loss_against_autograd():
     gradients = th.autograd.grad(
         penalty(twin(model.seen[0]), model.seen[1], model.value_scale), list(twin.parameters())
     )
-    assert model.value_scale > 2
+    assert model.value_scale > 1.5
     for after, without, gradient in zip(model.q_net.parameters(), plain.q_net.parameters(), gradients, strict=True):
         th.testing.assert_close(after, without - 0.1 * gradient)

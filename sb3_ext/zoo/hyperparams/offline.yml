@@ -1,4 +1,4 @@
-# BC, whose steps are samples.
+# BC and OfflineDQN, whose steps are samples.
 default:
   policy: MlpPolicy
   n_timesteps: 200_000

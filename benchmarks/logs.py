@@ -1,0 +1,43 @@
+"""Scripted logs of three qualities, and the score of a policy that was learned from one."""
+
+import functools
+
+import gymnasium as gym
+import numpy as np
+
+from sb3_ext import Demonstrations
+from tasks import TASKS, SampledTask, classic
+
+
+def land(env):
+    return gym.envs.box2d.lunar_lander.heuristic(env, env.observation)
+
+
+class Remember(gym.ObservationWrapper):
+    def observation(self, observation):
+        self.unwrapped.observation = observation
+        return observation
+
+
+LANDER = SampledTask("LunarLander", "", 0, lambda: Remember(classic("LunarLander-v3")()), 30, land)
+#: Each task, and how many episodes its logs have.
+LOGGED = {"CartPole": (TASKS["CartPole"], 40), "LunarLander": (LANDER, 60), "Boiler": (TASKS["Boiler"], 200)}
+LOGGED["Inventory"] = TASKS["Inventory"], 200
+#: The share of random actions in each episode, in turn.
+QUALITIES = {"expert": [0.0], "noisy": [0.2], "mixed": [1.0, 0.8, 0.6, 0.4, 1.0, 0.8, 0.6, 0.1], "mostly random": [0.9]}
+
+
+def make_log(name, quality, seed):
+    (task, n_episodes), rng = LOGGED[name], np.random.default_rng(seed)
+    env, best = task.make(), task.best_actions() if name == "Inventory" else None
+
+    def act(noise, state):
+        scripted = task.reference(env.unwrapped) if best is None else best[int(state[0])]
+        action = rng.integers(env.action_space.n) if rng.random() < noise else scripted
+        return action, noise / env.action_space.n + (1 - noise) * (action == scripted)
+
+    noises = np.resize(QUALITIES[quality], n_episodes)
+    return Demonstrations(
+        Demonstrations.collect(functools.partial(act, noise), env, 1, seed=1000 * seed + number)[0]
+        for number, noise in enumerate(noises)
+    )
