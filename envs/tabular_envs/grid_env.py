@@ -9,6 +9,7 @@ import numpy as np
 from tabular_envs.env import FiniteMDPEnv
 from tabular_envs.grid import Cell, Grid
 from tabular_envs.observations import observer
+from tabular_envs.rendering.board import board_of
 from tabular_envs.rendering.overlay import Overlay
 from tabular_envs.rendering.text import draw_text
 
@@ -94,7 +95,7 @@ class GridEnv(FiniteMDPEnv):
         return FiniteMDPEnv.reset(self, seed=seed, options=options)
 
     def set_overlay(self, **layers: Any) -> None:
-        """Show the fields of `Overlay` (`values`, `policy`, `q_values`, `visits`, `title`) in every later frame."""
+        """Show `values`, `policy`, `q_values`, `visits` and a `title` in every later frame, as `Overlay` says."""
         self._overlay, self._picture = Overlay(**layers).fitted(self.grid, self.mdp.n_actions), None
 
     def draw(self, state: int | None = None, trail: Sequence[int] = ()) -> np.ndarray:
@@ -102,8 +103,11 @@ class GridEnv(FiniteMDPEnv):
         if self._picture is None:
             from tabular_envs.rendering.picture import Picture  # pygame loads only when something is drawn.
 
-            self._picture = Picture(self.grid, self._overlay, self.cell_size)
+            self._picture = Picture(board_of(self.grid), self._overlay, self.cell_size)
         return self._picture.frame(state, trail)
+
+    def _repr_png_(self) -> bytes | None:
+        return self.draw(self.state, self._trail)._repr_png_()  # type: ignore[attr-defined]
 
     def render_state(self, state: int | None, trail: Sequence[int] = ()) -> Any:
         if self.render_mode == "human":

@@ -18,7 +18,7 @@ from sb3_ext.data.episode import Episode, read_episode
 from sb3_ext.data.formats import npz
 from sb3_ext.data.transitions import Transitions, allowed
 from tabular_envs import GridEnv
-from tabular_envs.rendering.canvas import pygame
+from tabular_envs.rendering.raster import pygame
 from tabular_envs.rendering.window import Window
 
 #: The key map's entry for the action that is taken while no key is down. With it, the env runs in real time.

@@ -1,7 +1,13 @@
 """Pictures and animations of agents."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import base64
+import io
+import pickle
+import sys
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
@@ -11,44 +17,51 @@ from stable_baselines3.common.callbacks import ConvertCallback, EveryNTimesteps
 
 from sb3_ext.common.checks import check_choice, check_count, check_number
 from sb3_ext.common.files import PathLike, atomic_writer, with_default_suffix
-from sb3_ext.data.collect import Player
-from sb3_ext.pictures.agent_view import AgentView
-from tabular_envs import GridEnv
+from sb3_ext.pictures.agent_view import SHOWN, AgentView
+from sb3_ext.pictures.steady_scale import SteadyScale
+from sb3_ext.tabular.planners import Planner
+from tabular_envs.rendering.overlay import Overlay
 
-SHOWN = ("values", "q_values", "visits", "policy")
-#: A longer animation of learning drops every other frame, so that its memory stays bounded.
-MAX_FRAMES = 200
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-
-def _overlay(view: AgentView, show: str, title: str) -> None:
-    check_choice("show", show, SHOWN)
-    tables = view.learned() | {"visits": getattr(view.model, "visits", None)}
-    if tables.get(show) is None:
-        raise ValueError(f"{type(view.model).__name__} has no {show} to show")
-    view.env.set_overlay(**{"policy": tables["policy"], show: tables[show]}, title=title)
-
-
-def _as_gif_frame(frame: np.ndarray) -> Image.Image:
-    return Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE)
+#: Beyond either, an animation of learning drops every other frame, so that its memory stays bounded.
+MAX_FRAMES, MAX_BYTES = 200, 2**28
+VECTOR_FORMATS = ("SVG", "PDF", "EPS")
 
 
 def image_format(path: PathLike, animated: bool) -> str:
-    """Pillow's name for what the suffix of `path` stands for."""
+    """The name of what the suffix of `path` stands for."""
     suffix = with_default_suffix(path, ".gif" if animated else ".png").suffix
-    kind = Image.registered_extensions().get(suffix.lower(), "")
+    kind = Image.registered_extensions().get(suffix.lower(), suffix[1:].upper())
     if animated and kind not in ("GIF", "PNG", "WEBP"):
         raise ValueError(f"An animation is saved as a .gif, .webp or .png, not as {suffix}")
-    if kind not in Image.SAVE:
-        raise ValueError(f"Cannot write a picture as {suffix}. Use .png, .jpg or another format that Pillow writes.")
+    if kind not in (*Image.SAVE, *VECTOR_FORMATS):
+        raise ValueError(f"Cannot write a picture as {suffix}. Use .svg, .pdf, .png or another format of Pillow's.")
     return kind
 
 
-def _save_animation(frames: Iterable[Image.Image], path: PathLike, fps: float) -> None:
-    kind = image_format(path, animated=True)
-    first, *rest = (frame if kind == "GIF" else frame.convert("RGB") for frame in frames)
+@dataclass
+class Animation:
+    """The bytes of an animation's file. A notebook plays it."""
+
+    data: bytes = field(repr=False)
+    kind: str
+
+    def _repr_html_(self) -> str:
+        return f'<img src="data:image/{self.kind.lower()};base64,{base64.b64encode(self.data).decode()}" alt="">'
+
+
+def _animate(frames: Iterable[np.ndarray], path: PathLike | None, fps: float) -> Animation:
+    kind = "GIF" if path is None else image_format(path, animated=True)
+    images = (Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE) for frame in frames)
+    first, *rest = (image if kind == "GIF" else image.convert("RGB") for image in images)
     durations = [round(1000 / fps)] * len(rest) + [1500]
-    with atomic_writer(path, ".gif") as file:
-        first.save(file, kind, save_all=True, append_images=rest, duration=durations, loop=0)  # type: ignore[arg-type]
+    first.save(data := io.BytesIO(), kind, save_all=True, append_images=rest, duration=durations, loop=0)
+    if path is not None:
+        with atomic_writer(path, ".gif") as file:
+            file.write(data.getbuffer())
+    return Animation(data.getvalue(), kind)
 
 
 def plot_policy(
@@ -58,50 +71,45 @@ def plot_policy(
     show: str = "values",
     title: str = "",
     *,
+    ax: "Axes | None" = None,
+    limits: tuple[float, float] | None = None,
     actions: Sequence[str] | None = None,
+    destination: str | None = None,
 ) -> np.ndarray:
-    """Draw any agent's policy as arrows on its gridworld, and return the RGB array.
+    """Draw any agent's policy on a gridworld, FrozenLake, CliffWalking, Taxi or Blackjack.
 
-    An agent without a value function of its own gets the exact values of its policy.
+    Returns the RGB array, which a notebook shows as a picture. An agent without a value function of its own gets the
+    exact values of its policy.
 
-    :param env: the grid, if it is not the agent's own env.
+    :param path: a file to write. Its suffix picks the format, and `.svg`, `.pdf` and `.eps` hold vector graphics.
+    :param env: the env, if it is not the agent's own.
     :param show: under the arrows, `"values"`, `"q_values"`, `"visits"` (tabular learners), or `"policy"` for nothing.
+    :param ax: matplotlib axes to draw into. The middle of a cell lies at x = its column, y = its row.
+    :param limits: the two ends of the colour scale, to give several pictures the same one.
     :param actions: where each of the agent's actions leads, such as `["left", "down", "right", "up"]`, if it learned in
         an env of another kind. The orders of FrozenLake and CliffWalking are known while the agent has that env.
+    :param destination: for Taxi, `"R"`, `"G"`, `"Y"` or by default `"B"`.
     """
-    view = AgentView(model, env, actions)
-    _overlay(view, show, title)
-    picture = view.env.draw()
-    if path is not None:
-        kind = image_format(path, animated=False)
+    from tabular_envs.rendering import vector  # pygame and matplotlib's artists load only when something is drawn.
+    from tabular_envs.rendering.picture import ROOM, Picture
+
+    kind, view = None if path is None else image_format(path, animated=False), AgentView(model, env, actions)
+    room = ROOM if ax is None else vector.room_in(ax)
+    picture = Picture(view.world.board(destination), view.overlay(show, title, limits), view.cell_size, room)
+    if ax is not None:
+        vector.draw_on(ax, picture.scene, picture.origin, picture.cell_size)
+    if path is not None and kind is not None:
         with atomic_writer(path, ".png") as file:
-            Image.fromarray(picture).save(file, kind)  # type: ignore[arg-type]
-    return picture
-
-
-def episode_frames(
-    view: AgentView, seed: int | None = None, deterministic: bool = True, max_steps: int = 500
-) -> Iterator[np.ndarray]:
-    if isinstance(view.env, GridEnv):
-        _overlay(view, "values", "")
-    env, player = view.env, Player(view.model, deterministic)
-    stacks: dict[int, Any] = {}
-    observation, info = env.reset(seed=seed)
-    yield env.render()
-    for step in range(min(max_steps, view.time_limit or max_steps)):
-        mask = env.action_masks() if hasattr(env, "action_masks") else info.get("action_mask")
-        action = player(
-            view.observations([observation], stacks), np.array([step == 0]), None if mask is None else np.array([mask])
-        )[0]
-        observation, _, terminated, truncated, info = env.step(view.action(action))
-        yield env.render()
-        if terminated or truncated:
-            return
+            if kind in VECTOR_FORMATS:
+                vector.save(picture.scene, file, kind.lower())
+            else:
+                Image.fromarray(picture.frame()).save(file, kind)  # type: ignore[arg-type]
+    return picture.frame()
 
 
 def record_gif(
     model: BaseAlgorithm,
-    path: PathLike,
+    path: PathLike | None = None,
     env: gym.Env | str | None = None,
     deterministic: bool = True,
     seed: int | None = None,
@@ -109,10 +117,12 @@ def record_gif(
     fps: float | None = None,
     *,
     actions: Sequence[str] | None = None,
-) -> None:
+) -> Animation:
     """Record one episode of any agent, on a copy of any env that renders. A grid shows values and arrows too.
 
-    :param path: a `.gif`, `.webp` or `.png`.
+    A notebook plays the result.
+
+    :param path: a `.gif`, `.webp` or `.png` to write.
     :param actions: as in `plot_policy`.
     """
     check_count("max_steps", max_steps)
@@ -122,15 +132,16 @@ def record_gif(
     fps = min(view.env.metadata.get("render_fps", 30), 50) if fps is None else fps
     check_number("fps", fps, 0, 100, above=True)
     with view.env:
-        _save_animation(map(_as_gif_frame, episode_frames(view, seed, deterministic, max_steps)), path, fps)
+        return _animate(view.episode(seed, deterministic, max_steps), path, fps)
 
 
 class LearningAnimation(EveryNTimesteps):
-    """A callback that draws `plot_policy` as learning goes on.
+    """A callback that draws `plot_policy` as learning goes on, on one colour scale. A notebook plays it afterwards.
 
     :param path: a `.gif`, `.webp` or `.png` to write when learning ends.
     :param every: timesteps (for a planner, sweeps) between frames; None gives about 50 frames, or one a sweep.
-    :param live: show the frames in a window; by default, only if there is no `path`.
+    :param live: show the frames in a window; by default, only without a `path` and outside a notebook.
+    :param limits: the two ends of the colour scale.
     """
 
     def __init__(
@@ -140,6 +151,7 @@ class LearningAnimation(EveryNTimesteps):
         live: bool | None = None,
         show: str = "values",
         fps: float = 8,
+        limits: tuple[float, float] | None = None,
     ) -> None:
         if every is not None:
             check_count("every", every)
@@ -149,37 +161,56 @@ class LearningAnimation(EveryNTimesteps):
         check_number("fps", fps, 0, 100, above=True)
         super().__init__(every or 1, ConvertCallback(self._add_frame))
         self.path, self.every, self.show, self.fps = path, every, show, fps
-        self.live = path is None if live is None else live
+        self.limits = Overlay(limits=limits).limits
+        self.live = path is None and "ipykernel" not in sys.modules if live is None else live
+        self.animation: Animation | None = None
+
+    def _repr_html_(self) -> str | None:
+        return None if self.animation is None else self.animation._repr_html_()
 
     def _on_training_start(self) -> None:
-        from tabular_envs.rendering.window import Window  # pygame loads only when something is drawn.
+        from tabular_envs.rendering.window import Window
 
         super()._on_training_start()
-        self.last_time_trigger = self.num_timesteps
-        self._is_planner = hasattr(self.model, "history")
+        self.last_time_trigger, self._unit = self.num_timesteps, "sweep" if isinstance(self.model, Planner) else "step"
         self.n_steps = self.every or (
-            1 if self._is_planner else max((self.locals["total_timesteps"] - self.num_timesteps) // 50, 1)
+            1 if self._unit == "sweep" else max((self.locals["total_timesteps"] - self.num_timesteps) // 50, 1)
         )
-        self._view = AgentView(self.model)
         self._window = Window(type(self.model).__name__, escape_closes=True) if self.live else None
-        self._frames: list[Image.Image] = []
+        self._scale: SteadyScale | None = None
+        #: What each frame shows, compressed. They are drawn at the end, when the scale that suits them all is known.
+        self._frames: list[bytes] = []
+        self._spans: list[Any] = []
         self._add_frame()
 
     def _add_frame(self, *_: Any) -> bool:
-        unit = "sweep" if self._is_planner else "step"
-        _overlay(self._view, self.show, f"{type(self.model).__name__}, {unit} {self.model.num_timesteps:,}")
-        frame = self._view.env.draw()
-        if self._window is not None:
-            self._window.show(frame, 1 / self.fps)
-        if self.path is not None:
-            if len(self._frames) == MAX_FRAMES:
+        from tabular_envs.rendering.picture import Picture
+
+        view, title = AgentView(self.model), f"{type(self.model).__name__}, {self._unit} {self.model.num_timesteps:,}"
+        tables = view.learned()
+        board, overlay = view.world.board(), view.overlay(self.show, title, self.limits, tables)
+        if self._window is not None and not self._window.closed:
+            self._scale = self._scale or SteadyScale(view, tables)
+            shown = replace(overlay, limits=self.limits or self._scale.limits(tables, self.show))
+            self._window.show(Picture(board, shown, view.cell_size).frame(), 1 / self.fps)
+        if self.path is not None or not self.live:
+            if len(self._frames) == MAX_FRAMES or (len(self._frames) > 9 and sum(map(len, self._frames)) > MAX_BYTES):
                 self._frames, self.n_steps = self._frames[::2], 2 * self.n_steps
-            self._frames.append(_as_gif_frame(frame))
+            self._frames.append(zlib.compress(pickle.dumps((board, overlay, view.cell_size)), 1))
+            numbers = getattr(overlay, self.show)
+            self._spans.append(np.nanquantile(numbers, (0, 0.1, 0.9, 1)) if np.isfinite(numbers).any() else np.zeros(4))
         return True
 
     def _on_training_end(self) -> None:
+        from tabular_envs.rendering.picture import Picture
+
         self._add_frame()
         if self._window is not None:
             self._window.close()
-        if self.path is not None:
-            _save_animation(self._frames, self.path, self.fps)
+        if self._frames:
+            # A few wild early estimates must not wash out the rest.
+            spanned = np.r_[np.array(self._spans)[:, 1:3].ravel(), self._spans[-1]]
+            limits = self.limits or (spanned.min(), spanned.max())
+            kept = (pickle.loads(zlib.decompress(frame)) for frame in self._frames)
+            frames = (Picture(board, replace(overlay, limits=limits), size).frame() for board, overlay, size in kept)
+            self.animation, self._frames = _animate(frames, self.path, self.fps), []

@@ -8,9 +8,9 @@ from typing import Any
 import gymnasium as gym
 
 from sb3_ext.pictures.agent_view import AgentView
-from sb3_ext.pictures.pictures import LearningAnimation, episode_frames, image_format, plot_policy, record_gif
+from sb3_ext.pictures.pictures import LearningAnimation, image_format, plot_policy, record_gif
+from sb3_ext.pictures.worlds import DRAWN, world_of
 from sb3_ext.tabular.planners import ValueIteration
-from tabular_envs import GridEnv
 from tabular_envs.rendering.window import Window
 
 
@@ -23,8 +23,8 @@ def _grid(source: str, options: dict[str, Any]) -> gym.Env:
         env = gym.make(source, **options)
     except TypeError as error:
         raise ValueError(f"{source} does not take these arguments: {error}") from error
-    if not isinstance(env.unwrapped, GridEnv):
-        raise ValueError(f"{source} is not one of the gridworlds, so it cannot be drawn")
+    if world_of(env.unwrapped) is None:
+        raise ValueError(f"{source} is not one of the gridworlds, so it cannot be drawn. That takes {DRAWN}.")
     return env
 
 
@@ -34,7 +34,7 @@ def _watch(planner: ValueIteration, window: Window, animate: str | None) -> None
         return not window.closed
 
     planner.learn(callback=draw_sweep if animate == "sweeps" else None)
-    frames = episode_frames(AgentView(planner)) if animate == "episode" else ()
+    frames = AgentView(planner).episode() if animate == "episode" else ()
     for frame in chain(frames, repeat(plot_policy(planner))):
         window.show(frame, 0.2)
         if window.closed:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -13,12 +14,16 @@ from typing import Any
 from sb3_ext.zoo.patches import Changes, apply, confined, temporarily
 
 # isort: split
+from gymnasium import spaces
 from rl_zoo3 import ALGOS
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
+from rl_zoo3.utils import create_test_env
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.common.evaluation import following
 from sb3_ext.studies.names import agents_of, ensure_registered
 from sb3_ext.zoo import search
 
@@ -39,7 +44,16 @@ class Manager(ExperimentManager):
             self.config = str(settings_file(self.algo))
         return super().read_hyperparameters()
 
-    def _preprocess_schedules(self, hyperparams: dict[str, Any]) -> dict[str, Any]:
+    def _preprocess_action_noise(
+        self, hyperparams: dict[str, Any], saved_hyperparams: dict[str, Any], env: VecEnv
+    ) -> Any:
+        """The Zoo's first step that sees the env. Under our settings, a Dict of observations gets its policy."""
+        ours = self.algo in AGENTS and self.args.conf_file is None and "policy" not in (self.custom_hyperparams or {})
+        if ours and hyperparams["policy"] == "MlpPolicy" and isinstance(env.observation_space, spaces.Dict):
+            hyperparams["policy"] = saved_hyperparams["policy"] = "MultiInputPolicy"
+        return super()._preprocess_action_noise(hyperparams, saved_hyperparams, env)
+
+    def _preprocess_schedules(self, hyperparams: dict[str, Any]) -> dict[str, Any]:  # type: ignore[override]
         if self.algo not in AGENTS:
             return super()._preprocess_schedules(hyperparams)
         # The Zoo's class of schedule would be saved with the model, and `load` would import the Zoo.
@@ -97,14 +111,23 @@ def train(arguments: Sequence[str]) -> None:
     _run("train", rest)
 
 
-def _load_for_play(agent: Any, path: str, custom_objects: dict[str, Any], **arguments: Any) -> Any:
-    if issubclass(agent, OffPolicyAlgorithm):  # The Zoo shrinks the buffers only of the agents that it lists.
-        arguments |= {"buffer_size": 1, "n_steps": 1} | ({} if "env" in arguments else {"n_envs": 1})
-        custom_objects = custom_objects | {"demonstrations": None}
-    return agent.load(path, custom_objects=custom_objects, **arguments)
-
-
 def enjoy(arguments: Sequence[str]) -> None:
     """RL Zoo's `enjoy`. It looks in `logs`, where `train` writes, unless `--folder` says otherwise."""
-    loaders = {name: SimpleNamespace(load=partial(_load_for_play, agent)) for name, agent in (ALGOS | AGENTS).items()}
-    _run("enjoy", ["--folder", "logs", *arguments], ALGOS=loaders)
+    envs: list[VecEnv] = []
+
+    def make_env(*args: Any, **kwargs: Any) -> VecEnv:
+        envs.append(create_test_env(*args, **kwargs))
+        return envs[-1]
+
+    def load(agent: Any, path: str, custom_objects: dict[str, Any], **options: Any) -> Any:
+        if issubclass(agent, OffPolicyAlgorithm):  # The Zoo shrinks the buffers only of the agents that it lists.
+            options |= {"buffer_size": 1} | ({} if "env" in options else {"n_envs": 1})
+            custom_objects = custom_objects | {"demonstrations": None, "n_steps": 1}
+        model = agent.load(path, custom_objects=custom_objects, **options)
+        if getattr(model, "use_masks", False):
+            stack.enter_context(following(envs[-1]))
+        return model
+
+    loaders = {name: SimpleNamespace(load=partial(load, agent)) for name, agent in (ALGOS | AGENTS).items()}
+    with ExitStack() as stack:
+        _run("enjoy", ["--folder", "logs", *arguments], ALGOS=loaders, create_test_env=make_env)

@@ -22,7 +22,6 @@ from sb3_ext import (
     record_gif,
 )
 from sb3_ext.pictures.agent_view import AgentView
-from sb3_ext.pictures.pictures import episode_frames
 from sb3_ext.tabular import policy_evaluation
 from tabular_envs import FiniteMDPEnv
 from tabular_envs.rendering import palette
@@ -50,11 +49,11 @@ def test_a_frame_shows_the_world_the_agent_and_its_trail():
     for place, color in [
         ((0, 1), palette.AGENT),
         ((0, 0, 0, 0.4), palette.AGENT),
-        ((0, 2), palette.CELLS[1]),
-        ((1, 2, 0.44, 0.44), palette.CELLS[2]),
+        ((0, 2), palette.GROUND[1]),
+        ((1, 2, 0.44, 0.44), palette.GROUND[2]),
     ]:
         assert_allclose(pixel(frame, *place), color, atol=6)
-    assert_allclose(pixel(before, 0, 1), palette.CELLS[0], atol=6)
+    assert_allclose(pixel(before, 0, 1), palette.GROUND[0], atol=6)
 
 
 def test_heat_maps_triangles_and_arrows_are_where_they_belong():
@@ -111,7 +110,9 @@ def test_closing_one_window_leaves_another(other_id):
     "build",
     [
         lambda: PPO("CnnPolicy", gym.make(GRID, observation="image")),
-        lambda: PPO("MlpPolicy", VecFrameStack(VecNormalize(GridVecEnv(GRID, 2, observation="local")), 2)),
+        lambda: PPO(
+            "MlpPolicy", VecFrameStack(VecNormalize(GridVecEnv(GRID, 2, observation="local"), training=False), 2)
+        ),
         lambda: DQN("MlpPolicy", gym.wrappers.FlattenObservation(gym.make(GRID, observation="coordinates"))),
         lambda: MaskablePPO("MlpPolicy", gym.make(GRID, mask_walls=True)),
         lambda: QRDQN("MlpPolicy", GRID),
@@ -127,9 +128,13 @@ def test_any_agent_can_be_drawn_and_recorded(build, tmp_path):
     picture = plot_policy(model, tmp_path / "policy.png")
     assert_array_equal(np.array(Image.open(tmp_path / "policy.png")), picture)
     view = AgentView(model)
-    if not isinstance(model, MaskablePPO):
-        actions = model.predict(view.observations(view.env.observe(np.arange(12))), deterministic=True)[0]
-        assert_array_equal(view.learned()["policy"].argmax(1), actions)
+    for state in (0, 6, 11) if not isinstance(model, MaskablePPO) else ():
+        model.env.set_options({"state": state})
+        observations = model.env.reset()
+        if isinstance(model.env, VecFrameStack):  # It has stood still.
+            observations = np.concatenate([np.split(observations, 2, -1)[1]] * 2, -1)
+        chances = view.learned()["policy"][state]
+        assert chances[model.predict(observations, deterministic=True)[0][0]] == chances.max()
     states = model.env.get_attr("state")
     record_gif(model, tmp_path / "episode", seed=0, deterministic=False, max_steps=6)
     assert Image.open(tmp_path / "episode.gif").n_frames > 1
@@ -146,7 +151,7 @@ def test_other_envs_record_but_do_not_plot(tmp_path):
     model = NPG("MlpPolicy", make_vec_env("CartPole-v1"), seed=0)
     record_gif(model, tmp_path / "pole.gif", seed=0, max_steps=8)
     assert Image.open(tmp_path / "pole.gif").n_frames > 2
-    with pytest.raises(ValueError, match="Only a gridworld"):
+    with pytest.raises(ValueError, match="Only a gridworld, FrozenLake"):
         plot_policy(model)
 
 
@@ -170,8 +175,7 @@ def cells_visited(view):
     """By following the arrows, which is also what the recorded episode must do."""
     arrows, (state, _) = view.learned()["policy"].argmax(1), view.env.reset()
     cells = [state := view.env.step(arrows[state])[0] for _ in range(6)]
-    assert len(list(episode_frames(view))) == 7
-    assert view.env.state == cells[-1]
+    assert len(list(view.episode())) == 7
     return cells
 
 

@@ -21,6 +21,7 @@ from PIL import Image
 from stable_baselines3 import A2C
 from stable_baselines3.common.utils import LinearSchedule
 
+import picky
 from sb3_ext import Comparison, Demonstrations, QLearning, compare
 from sb3_ext.cli import main
 from sb3_ext.studies.comparison import interquartile_mean
@@ -197,3 +198,10 @@ def test_a_ray_cluster_gives_the_local_results(ray_address, tmp_path):
     assert not remote.failures
     for key, curve in compare(["qlearning"], [env], 3000, 2, tmp_path / "local", **SHORT).curves.items():
         assert_allclose(remote.curves[key].scores, curve.scores)
+
+
+def test_every_agent_that_knows_masks_is_scored_under_them(tmp_path):
+    agents = {"DQN": ("doubledqn", {"learning_starts": 20}), "NPG": ("npg", {"n_steps": 30})}
+    envs = [f"Lottery-{source}-v0" for source in picky.SOURCES]
+    result = compare(agents, envs, 60, 1, tmp_path, n_evaluations=2, n_eval_episodes=3, n_jobs=1, progress_bar=False)
+    assert (result.failures, len(result.curves)) == ({}, 6)

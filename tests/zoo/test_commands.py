@@ -16,7 +16,8 @@ import torch as th
 from PIL import Image
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ext import ACER, DQfD, Rainbow, ValueIteration, plot_policy
+import picky
+from sb3_ext import ACER, NPG, DoubleDQN, DQfD, Rainbow, ValueIteration, plot_policy
 from sb3_ext.cli import main
 from scripted import demonstrations
 
@@ -189,3 +190,17 @@ def test_show_stays_open_until_it_is_closed(monkeypatch):
 def test_show_explains_bad_input(arguments, message):
     with pytest.raises(SystemExit, match=message):
         main(["show", *arguments.split()])
+
+
+@pytest.mark.parametrize("source", picky.SOURCES)
+@pytest.mark.parametrize(("agent", "options"), [(DoubleDQN, "learning_starts:20"), (NPG, "n_steps:30")])
+def test_train_and_enjoy_obey_masks_and_keep_the_best_checkpoint(agent, options, source, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    which = f"--algo {agent.__name__.lower()} --env Lottery-{source}-v0"
+    main(f"train {which} -n 120 --eval-freq 30 --eval-episodes 3 --seed 0 -params {options}".split())
+    (folder,) = Path("logs").glob("*/*_1")
+    with np.load(folder / "evaluations.npz") as evaluations:
+        best = evaluations["timesteps"][evaluations["results"].mean(1).argmax()]
+    assert agent.load(folder / "best_model.zip").num_timesteps == best
+    main(f"enjoy {which} -n 20 --no-render --load-best --stochastic".split())
+    assert "4 Episodes" in capsys.readouterr().out

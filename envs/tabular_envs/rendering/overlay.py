@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tabular_envs.grid import Grid
-
 
 @dataclass(frozen=True)
 class Overlay:
@@ -16,6 +14,7 @@ class Overlay:
     :param policy: `[S, A]` probabilities, or `[S]` actions; drawn as arrows.
     :param q_values: `[S, A]`; drawn as a triangle an action.
     :param visits: `[S]` counts.
+    :param limits: the two ends of the colour scale; None takes the lowest and the highest number shown.
     """
 
     values: Any = None
@@ -23,22 +22,32 @@ class Overlay:
     q_values: Any = None
     visits: Any = None
     title: str = ""
+    limits: tuple[float, float] | None = None
 
-    def fitted(self, grid: Grid, n_actions: int) -> "Overlay":
-        """A checked copy, with NaN in the states where nobody acts."""
+    def __post_init__(self) -> None:
+        limits = self.limits
+        if limits is not None and not (np.shape(limits) == (2,) and -np.inf < limits[0] <= limits[1] < np.inf):
+            raise ValueError(f"limits must be two finite numbers, the lower one first, not {limits!r}")
+
+    def fitted(self, world: Any, n_actions: int) -> "Overlay":
+        """A checked copy, with NaN in the states where nobody acts.
+
+        :param world: has `playable` and `shape`, as a `Grid` does.
+        """
+        playable = world.playable
 
         def fit(name: str, table: Any, *tail: int) -> np.ndarray | None:
             if table is None:
                 return None
-            shape = (grid.cells.size, *tail)
-            if np.shape(table) not in (shape, (*grid.shape, *tail)):
+            shape = (len(playable), *tail)
+            if np.shape(table) not in (shape, (*world.shape, *tail)):
                 raise ValueError(f"{name} must have the shape {shape}, not {np.shape(table)}")
             array = np.array(table, np.float64).reshape(shape)
-            array[~np.isfinite(array)] = array[~grid.playable] = np.nan
+            array[~np.isfinite(array)] = array[~playable] = np.nan
             return array
 
         policy = self.policy
-        if policy is not None and np.size(policy) == grid.cells.size:
+        if policy is not None and np.size(policy) == len(playable):
             policy = np.ravel(policy)[:, None] == np.arange(n_actions)
         return replace(
             self,

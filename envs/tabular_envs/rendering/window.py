@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from tabular_envs.rendering.canvas import pygame, surface_of
+from tabular_envs.rendering.raster import pygame, surface_of
 
 #: Pixels of the screen's width and height that are left to the window's frame and the desktop's panels.
 SCREEN_MARGINS = 40, 100

@@ -1,7 +1,6 @@
 default:
   policy: MlpPolicy
   n_timesteps: 200_000
-  normalize: true
 
 atari:
   env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
