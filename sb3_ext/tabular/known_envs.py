@@ -24,7 +24,7 @@ STATE_ATTRIBUTES = {FiniteMDPEnv: "state", GridEnv: "state", FrozenLakeEnv: "s",
 _MONITORS = (Monitor, RecentMonitor)
 _HARMLESS = (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, *_MONITORS)
 _METHODS = ("step", "step_async", "step_wait", "reset", "action_mask", "action_masks", "observe", "_arrive")
-_LIBRARIES = ("gymnasium", "stable_baselines3", "sb3_ext", "tabular_envs")
+_LIBRARIES = ("gymnasium", "stable_baselines3", "sb3_ext", "tabular_envs", "rl_zoo3")
 _NO_LIMIT = 2**62
 
 
