@@ -46,7 +46,7 @@ def _first_env(envs: Any) -> gym.Env:
 
 def _copy_of_bare(env: Any) -> Any:
     # pygame's objects cannot be copied, and are made again. A world's model can be huge, and is only read.
-    parts, shared = vars(env), ("_mdp", "grid", "P") if world_of(env) else ()
+    parts, shared = vars(env), ("_mdp", "arrays", "_grid", "P") if world_of(env) else ()
     memo = {id(part): None for part in parts.values() if type(part).__module__.startswith("pygame")}
     return deepcopy(env, memo | {id(parts[name]): parts[name] for name in shared if name in parts})
 

@@ -12,17 +12,18 @@ from joblib.externals.loky import get_reusable_executor
 from sb3_ext.common.extras import import_extra
 from sb3_ext.studies.runs import Curve, Run
 
-#: For each imported module, when its file had last been changed as of the previous study.
-_changed_at: dict[str, int] = {}
+#: As of the previous study: when each imported module's file had last been changed, and where files were looked for.
+_known: dict[str, Any] = {}
 
 
 def _retire_outdated_workers() -> None:
-    """joblib keeps its processes, which would go on running a module as it was before an edit."""
-    before = dict(_changed_at)
+    """joblib keeps its processes, which would go on running a module as it was before an edit, or in an old folder."""
+    before = dict(_known)
+    _known["<paths>"] = os.getcwd(), *sys.path
     for name, module in list(sys.modules.items()):
         with suppress(KeyError, TypeError, OSError):
-            _changed_at[name] = os.stat(vars(module)["__file__"]).st_mtime_ns
-    if any(_changed_at[name] != time for name, time in before.items()):
+            _known[name] = os.stat(vars(module)["__file__"]).st_mtime_ns
+    if any(_known[name] != earlier for name, earlier in before.items()):
         get_reusable_executor(reuse=True).shutdown()
 
 

@@ -23,11 +23,13 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.common.arguments import argument_names
 from sb3_ext.common.evaluation import following
 from sb3_ext.studies.names import agents_of, ensure_registered
 from sb3_ext.zoo import search
 
 AGENTS = agents_of("sb3_ext")
+LOG_AGENTS = [name for name, agent in AGENTS.items() if "demonstrations" in argument_names(agent)]
 
 
 def settings_file(name: str) -> Path:
@@ -100,14 +102,14 @@ def train(arguments: Sequence[str]) -> None:
     parser.add_argument("-params", "--hyperparams", nargs="+", default=[])
     own, rest = parser.parse_known_args(arguments)
     if own.demonstrations is not None:
-        if own.algo not in ("dqfd", "bc"):
-            raise ValueError("--demonstrations goes with --algo dqfd or --algo bc")
+        if own.algo not in LOG_AGENTS:
+            raise ValueError(f"--demonstrations goes with --algo {' or '.join(LOG_AGENTS)}")
         # The Zoo evaluates each value as Python.
         own.hyperparams.append(f"demonstrations:{own.demonstrations!r}")
     rest += ["--algo", own.algo] if own.algo else []
     rest += ["--hyperparams", *own.hyperparams] if own.hyperparams else []
     if {"-h", "--help"} & set(rest):
-        print("Beside RL Zoo's options below, --demonstrations PATH gives dqfd and bc their data.\n")
+        print(f"Beside RL Zoo's options below, --demonstrations PATH gives {', '.join(LOG_AGENTS)} their data.\n")
     _run("train", rest)
 
 

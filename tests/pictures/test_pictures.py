@@ -102,6 +102,16 @@ def test_everything_can_be_shown_of_every_world(env_id):
     assert len({plot_policy(model, show=show).tobytes() for show in ("values", "q_values", "visits", "policy")}) == 4
 
 
+def test_a_legend_and_thin_walls_are_drawn():
+    legend = {"x": {"reward": 5, "terminal": True}, "~": {"reward": -3}}
+    model = solved("Grid/Custom-v0", layout=["S~x", "..G"], legend=legend, thin_walls=[((0, 0), (1, 0))])
+    picture = described(model)
+    assert [in_cell(picture, state)[0][-1] for state in (1, 2, 5)] == ["-3", "+5", "G"]
+    assert picture.board.panels[0].fences == (((0, 0), (1, 0)),)
+    model.env.env_method("set_walls", add=[(1, 1)])
+    assert in_cell(described(model), 4) == ([], set())
+
+
 def test_svg_and_pdf_are_vectors(tmp_path):
     model = solved("Grid/Teleport-v0")
     for suffix in ("svg", "pdf"):

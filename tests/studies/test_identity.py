@@ -8,9 +8,11 @@ from importlib import metadata
 import gymnasium as gym
 import pytest
 import torch as th
+from joblib.externals.loky import get_reusable_executor
 
 from sb3_ext import QLearning, compare
 from sb3_ext.studies.identity import identity
+from sb3_ext.studies.workers import _retire_outdated_workers
 
 SHORT = {"n_evaluations": 1, "n_eval_episodes": 1, "n_jobs": 1, "progress_bar": False}
 STUDY = """
@@ -101,11 +103,16 @@ def test_an_edit_changes_what_reaches_it_and_nothing_else(old, new, changes, edi
     assert [name for name in before if before[name] != after[name]] == changes.split()
 
 
-def test_workers_run_the_edited_code(edited, tmp_path):
+def test_workers_run_the_edited_code(edited, tmp_path, monkeypatch):
     for pay in (1.0, 20.0):
         edited("return 1.0", f"return {pay}")
         result = compare(["qlearning"], ["OwnWorld-v0"], 5, 3, tmp_path, **SHORT | {"n_jobs": 2})
         assert [curve.scores[-1] for curve in result.curves.values()] == [pay] * 3
+    workers = get_reusable_executor(reuse=True)
+    for kept in (True, False):
+        _retire_outdated_workers()
+        assert (get_reusable_executor(reuse=True) is workers) == kept
+        monkeypatch.chdir(tmp_path)
 
 
 def test_two_classes_of_one_name_stay_apart(tmp_path):

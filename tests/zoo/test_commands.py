@@ -19,6 +19,7 @@ from stable_baselines3.common.env_util import make_vec_env
 import picky
 from sb3_ext import ACER, NPG, DoubleDQN, DQfD, Rainbow, ValueIteration, plot_policy
 from sb3_ext.cli import main
+from sb3_ext.studies.names import agents_of
 from scripted import demonstrations
 
 
@@ -34,7 +35,7 @@ def options_for(name, agent):
     tabular = "TabularPolicy" in agent.policy_aliases
     small = {"dqfd": "pretrain_steps:2", "a3c": "n_workers:1 start_method:'fork'"}.get(name)
     options = ["--algo", name, "--env", "Grid/Cliff-v0" if tabular else "CartPole-v1"]
-    data = ["--demonstrations", "it's: a file.npz"] if name in ("dqfd", "bc") else []
+    data = ["--demonstrations", "it's: a file.npz"] if name in ("dqfd", "bc", "offlinedqn") else []
     return options, [*data, *(["-params", *small.split()] if small else []), "-n", "60", "--eval-episodes", "1"]
 
 
@@ -59,7 +60,7 @@ def train_enjoy_and_tune_everything():
 
 def test_every_agent_trains_plays_resumes_and_tunes(tmp_path):
     output = in_process("train_enjoy_and_tune_everything", tmp_path)
-    assert len(list(tmp_path.glob("logs/*/*_2/*-v?.zip"))) == output.count("Best trial") == 25
+    assert len(list(tmp_path.glob("logs/*/*_2/*-v?.zip"))) == output.count("Best trial") == len(agents_of("sb3_ext"))
 
 
 def build_every_entry():

@@ -18,7 +18,7 @@ class Panel:
     :param states: `[height, width]`; −1 where nobody acts.
     :param ground: `[height, width]` of `Cell`.
     :param labels: in the middle of cells where nobody acts.
-    :param marks: in the corner of a cell.
+    :param marks: for the upper corners of a cell, parted by a space.
     :param fences: each between two neighbours.
     :param jumps: from one cell to another.
     :param axes: for the columns and then the rows, a name and a label each.
@@ -48,9 +48,12 @@ def board_of(grid: Grid) -> Board:
     states = np.where(grid.playable, np.arange(grid.cells.size), -1).reshape(grid.shape)
     panel = Panel(states, grid.cells.copy(), wind=() if grid.wind is None else [int(push) for push in grid.wind])
     panel.starts = list(map(grid.position, grid.starts)) if len(grid.starts) <= 4 else []
-    for cell, reward in (Cell.GOAL, grid.goal_reward), (Cell.HOLE, grid.hole_reward), (Cell.CLIFF, grid.cliff_reward):
-        label = f"{reward:+g}" if reward else cell.name[0]
-        panel.labels |= dict.fromkeys(map(grid.position, np.flatnonzero(grid.cells == cell)), label)
+    rewards = np.where(grid.cells == Cell.CLIFF, grid.cliff_reward, grid.entry_rewards)
+    for position in map(grid.position, np.flatnonzero(np.isin(grid.cells, (Cell.GOAL, Cell.HOLE, Cell.CLIFF)))):
+        panel.labels[position] = f"{rewards[position]:+g}" if rewards[position] else Cell(grid.cells[position]).name[0]
+    for position in map(grid.position, np.flatnonzero(grid.playable & (rewards != 0).ravel())):
+        panel.marks[position] = f"{'S' * (position in panel.starts)} {rewards[position]:+g}"
+    panel.fences = grid.thin_walls
     panel.jumps = [(source, target) for source, (target, _) in grid.teleports.items()]
     for index, (source, (target, reward)) in enumerate(grid.teleports.items()):
         letter = chr(ord("A") + index % 26)

@@ -120,7 +120,7 @@ class Layers:
             self.canvas.text("S", center_of(position), 0.45, inks[position].tolist())
         for position, mark in (dict.fromkeys(panel.starts if self.busy else (), "S") | panel.marks).items():
             # The corners are all that the arrows leave free.
-            for word, x, anchor in zip(mark.split(), (0.05, 0.96), (0, 1), strict=False):
+            for word, x, anchor in zip(mark.split(" "), (0.05, 0.96), (0, 1), strict=False):
                 point, size = np.add(position[::-1], (x, 0.14)), max(0.2, 8 / self.size)
                 self.canvas.text(word, point, size, inks[position].tolist(), 0.33, anchor)
 
