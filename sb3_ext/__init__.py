@@ -9,7 +9,7 @@ from sb3_ext.networks.modules import SmallCNN
 from sb3_ext.networks.units import with_units
 from sb3_ext.offline.bc import BC
 from sb3_ext.offline.offline_dqn import OfflineDQN
-from sb3_ext.pictures.pictures import LearningAnimation, plot_policy, record_gif
+from sb3_ext.pictures.pictures import LearningAnimation, plot_policy, record_gif, watch
 from sb3_ext.policy_gradient.a3c.agent import A3C
 from sb3_ext.policy_gradient.acer import ACER
 from sb3_ext.policy_gradient.actor_critic import ActorCritic
@@ -69,6 +69,7 @@ __all__ = [
     "evaluate_policy",
     "plot_policy",
     "record_gif",
+    "watch",
     "with_arguments",
     "with_units",
 ]

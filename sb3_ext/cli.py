@@ -12,8 +12,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from sb3_ext.studies.names import make_env, spec_of
+from sb3_ext.studies.names import agent_named, make_env, policy_for, spec_of
 from sb3_ext.studies.study import compare
+from sb3_ext.tabular.planners import ValueIteration
 
 ZOO_COMMANDS = {"train": "train or tune an agent through RL Zoo", "enjoy": "watch an agent that `train` saved"}
 
@@ -26,6 +27,11 @@ def _keyword(text: str) -> tuple[str, Any]:
         return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
     except (ValueError, SyntaxError):
         return name, value
+
+
+def _agent(text: str) -> tuple[str, dict[str, Any]]:
+    name, *settings = shlex.split(text) or [""]
+    return name, dict(map(_keyword, settings))
 
 
 def _key_map(text: str) -> dict[str, list[float]]:
@@ -54,16 +60,28 @@ def _record(options: argparse.Namespace) -> None:
 
 
 def _show(options: argparse.Namespace) -> None:
-    from sb3_ext.pictures.show import show
+    from sb3_ext.pictures.show import drawable_env, show
 
-    show(options.source, options.output, options.gamma, options.animate, dict(options.env_kwargs))
+    env = drawable_env(options.source, dict(options.env_kwargs))
+
+    def make_agent(kind: Any, settings: dict[str, Any]) -> Any:
+        if options.agent is not None:
+            name, settings = _agent(options.agent)
+            kind = agent_named(name)
+            settings = {"method": "synchronous"} | settings if kind is ValueIteration else settings
+        flatten = isinstance(env.observation_space, gym.spaces.Tuple) and "TabularPolicy" not in kind.policy_aliases
+        seen = gym.wrappers.FlattenObservation(env) if flatten else env
+        given = {name: value for name in ("gamma", "seed") if (value := getattr(options, name)) is not None}
+        try:
+            return kind(env=seen, **{"policy": policy_for(kind, seen.observation_space)} | given | settings)
+        except (TypeError, AssertionError) as error:
+            raise ValueError(f"{kind.__name__} cannot be made for {options.source}: {error}") from error
+
+    show(make_agent, options.output, options.animate, options.steps)
 
 
 def _compare(options: argparse.Namespace) -> None:
-    agents = {}
-    for text in options.agents:
-        name, *settings = shlex.split(text) or [""]
-        agents[text] = name, dict(map(_keyword, settings))
+    agents = {text: _agent(text) for text in options.agents}
     envs: Any = options.envs
     if options.env_kwargs:
         envs = {env_id: spec_of(env_id, dict(options.env_kwargs)) for env_id in envs}
@@ -85,11 +103,14 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary in ZOO_COMMANDS.items():
         commands.add_parser(name, help=summary)
 
-    show = commands.add_parser("show", help="solve a grid, and open or save its picture")
+    show = commands.add_parser("show", help="watch an agent learn on a grid, or see the grid solved")
     show.add_argument("source", metavar="ENV_ID_OR_MAP")
+    show.add_argument("--agent", help="a name, or quoted like 'sarsa epsilon=0.2' (default: the optimal policy)")
+    show.add_argument("-n", "--steps", type=_positive, help="steps or sweeps to learn for (with -o: 100000 steps)")
+    show.add_argument("--seed", type=int)
     show.add_argument("-o", "--output", help="a picture or an animation to write, in place of a window")
-    show.add_argument("--gamma", type=float, default=0.99, help="the discount (default: 0.99)")
-    show.add_argument("--animate", choices=("sweeps", "episode"), help="for a .gif, the default is sweeps")
+    show.add_argument("--gamma", type=float, help="the discount (default: 0.99)")
+    show.add_argument("--animate", choices=("sweeps", "episode"), help="learning (a .gif's default), or play after it")
     _add_env_arguments(show)
     show.set_defaults(run=_show)
 

@@ -6,19 +6,23 @@ import pickle
 import sys
 import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
 from PIL import Image
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import ConvertCallback, EveryNTimesteps
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, EveryNTimesteps
+from stable_baselines3.common.type_aliases import MaybeCallback
 
 from sb3_ext.common.checks import check_choice, check_count, check_number
 from sb3_ext.common.files import PathLike, atomic_writer, with_default_suffix
 from sb3_ext.pictures.agent_view import SHOWN, AgentView
 from sb3_ext.pictures.steady_scale import SteadyScale
+from sb3_ext.tabular.base import NO_LIMIT
+from sb3_ext.tabular.learner import Learner
 from sb3_ext.tabular.planners import Planner
 from tabular_envs.rendering.overlay import Overlay
 
@@ -28,6 +32,9 @@ if TYPE_CHECKING:
 #: Beyond either, an animation of learning drops every other frame, so that its memory stays bounded.
 MAX_FRAMES, MAX_BYTES = 200, 2**28
 VECTOR_FORMATS = ("SVG", "PDF", "EPS")
+#: The steps of a run that needs an end and is given none.
+DEFAULT_RUN = 100_000
+Model = TypeVar("Model", bound=BaseAlgorithm)
 
 
 def image_format(path: PathLike, animated: bool) -> str:
@@ -133,6 +140,43 @@ def record_gif(
     check_number("fps", fps, 0, 100, above=True)
     with view.env:
         return _animate(view.episode(seed, deterministic, max_steps), path, fps)
+
+
+def watch(
+    model: Model,
+    total_timesteps: int | None = None,
+    callback: MaybeCallback = None,
+    *,
+    show: str = "values",
+    speed: float | None = None,
+    paused: bool = False,
+) -> Model:
+    """Let any agent learn or plan in a window, where you can pause it, step through its updates and move the walls.
+
+    Returns the model when the window is closed. It keeps what it has learned, and its env keeps the walls.
+
+    :param total_timesteps: pause after this many more. Schedules count towards it, as in `learn`. None is no end for a
+        tabular agent without a schedule, and otherwise 100,000.
+    :param callback: as in `learn`.
+    :param show: as in `plot_policy`.
+    :param speed: steps or sweeps a second, at first; `math.inf` is as fast as the agent can.
+    """
+    from sb3_ext.pictures.viewer import Viewer
+
+    if total_timesteps is None:
+        schedules = (getattr(model, name, None) for name in ("learning_rate", "lr_schedule", "exploration_schedule"))
+        scheduled = any(map(callable, schedules)) or getattr(model, "exploration_fraction", None) is not None
+        endless = isinstance(model, Planner) or (isinstance(model, Learner) and not scheduled)
+        total_timesteps = NO_LIMIT if endless else DEFAULT_RUN
+    check_number("total_timesteps", total_timesteps, 1)
+    if speed not in (None, np.inf):
+        check_number("speed", speed, 0, above=True)
+    given = callback if isinstance(callback, list) else [callback]
+    callbacks = [one if isinstance(one, BaseCallback) else ConvertCallback(one) for one in given]
+    viewer = Viewer(model, show, speed, paused)
+    with closing(viewer.window):
+        viewer.run(int(total_timesteps), callbacks)
+    return model
 
 
 class LearningAnimation(EveryNTimesteps):

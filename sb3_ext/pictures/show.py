@@ -1,4 +1,4 @@
-"""Solving a grid to look at it."""
+"""The `show` command: an agent on a grid, in a window or in a file."""
 
 from contextlib import closing
 from itertools import chain, repeat
@@ -8,13 +8,14 @@ from typing import Any
 import gymnasium as gym
 
 from sb3_ext.pictures.agent_view import AgentView
-from sb3_ext.pictures.pictures import LearningAnimation, image_format, plot_policy, record_gif
+from sb3_ext.pictures.pictures import DEFAULT_RUN, LearningAnimation, image_format, plot_policy, record_gif, watch
 from sb3_ext.pictures.worlds import DRAWN, world_of
-from sb3_ext.tabular.planners import ValueIteration
+from sb3_ext.tabular.planners import Planner, ValueIteration
 from tabular_envs.rendering.window import Window
 
 
-def _grid(source: str, options: dict[str, Any]) -> gym.Env:
+def drawable_env(source: str, options: dict[str, Any]) -> gym.Env:
+    """:param source: an id, or the path of a map."""
     if Path(source).is_file():
         source, options = "Grid/Custom-v0", options | {"map_file": source}
     elif not source.startswith("Grid/") and source not in gym.registry and ":" not in source:
@@ -28,37 +29,33 @@ def _grid(source: str, options: dict[str, Any]) -> gym.Env:
     return env
 
 
-def _watch(planner: ValueIteration, window: Window, animate: str | None) -> None:
-    def draw_sweep(*_: Any) -> bool:
-        window.show(plot_policy(planner, title=f"Sweep {planner.num_timesteps:,}"), 1 / 8)
-        return not window.closed
-
-    planner.learn(callback=draw_sweep if animate == "sweeps" else None)
-    frames = AgentView(planner).episode() if animate == "episode" else ()
-    for frame in chain(frames, repeat(plot_policy(planner))):
+def _play(model: Any, window: Window) -> None:
+    for frame in chain(AgentView(model).episode(), repeat(plot_policy(model))):
         window.show(frame, 0.2)
         if window.closed:
             return
 
 
-def show(source: str, path: str | None, gamma: float, animate: str | None, options: dict[str, Any]) -> None:
-    """The optimal values and policy of a grid or a map file: in a window until it is closed, or else at `path`.
+def show(make_agent: Any, path: str | None, animate: str | None, steps: int | None) -> None:
+    """In a window until it is closed, or else at `path`.
 
-    :param animate: `"sweeps"` of value iteration, or an `"episode"` of the optimal policy.
+    :param make_agent: takes an agent's class and its default arguments, and may put others in their place.
+    :param animate: the `"sweeps"` or steps of learning, or an `"episode"` after it.
     """
     is_gif = path is not None and Path(path).suffix.lower() == ".gif"
     if path is not None:
         image_format(path, animated=is_gif or animate is not None)
-    sweeps = animate == "sweeps" or (is_gif and animate is None)
-    method = "synchronous" if sweeps else "auto"
-    env = _grid(source, options)
-    planner = ValueIteration("TabularPolicy", env, gamma=gamma, tol=1e-3 if sweeps else 1e-6, method=method)
-    if path is None:
-        with closing(Window(source, escape_closes=True)) as window:
-            _watch(planner, window, animate)
-        return
-    planner.learn(callback=LearningAnimation(path) if sweeps else None)
-    if animate == "episode":
-        record_gif(planner, path)
-    elif not sweeps:
-        plot_policy(planner, path)
+    learning = animate == "sweeps" or (is_gif and animate is None)
+    model = make_agent(ValueIteration, {"tol": 1e-3, "method": "synchronous"} if learning else {})
+    if isinstance(model, Planner) and AgentView(model).world.mdp is None:
+        raise ValueError("This env has no model to solve. Name a learner, as in --agent montecarlo.")
+    length = steps if isinstance(model, Planner) else steps or DEFAULT_RUN
+    if path is None and animate == "episode":
+        with closing(Window(type(model).__name__, escape_closes=True)) as window:
+            _play(model.learn(length), window)
+    elif path is None:
+        watch(model, steps, speed=float("inf") if getattr(model, "method", "") == "auto" else None)
+    elif learning:
+        model.learn(length, LearningAnimation(path))
+    else:
+        (record_gif if animate else plot_policy)(model.learn(length), path)

@@ -34,6 +34,10 @@ class World:
             raise ValueError(f"destination= is for Taxi, not for {self.env}")
         return Board(self._panels(), self.actions)
 
+    def board_around(self, state: int | None) -> Board:
+        """The one that shows this state."""
+        return self.board()
+
     def _panels(self) -> list[Panel]:
         return board_of(self.grid).panels
 
@@ -63,9 +67,9 @@ class World:
         """Make the env's `reset` lead there."""
         self.env.initial_state_distrib = np.arange(len(self.playable)) == state
 
-    def state_of(self, envs: Any) -> int:
-        """That of the first env in a `VecEnv` of this kind."""
-        return int(envs.get_attr(self.STATE, 0)[0])
+    def state_of(self, envs: Any, index: int = 0) -> int:
+        """That of an env in a `VecEnv` of this kind."""
+        return int(envs.get_attr(self.STATE, index)[0])
 
     def name(self, state: int) -> str:
         return str(self.grid.position(state))
@@ -131,6 +135,9 @@ class Taxi(World):
             )
         return Board(panels, self.actions)
 
+    def board_around(self, state: int | None) -> Board:
+        return self.board(None if state is None else self.STANDS[state % 4])
+
     def masks(self, states: np.ndarray) -> np.ndarray | None:
         return np.array(list(map(self.env.action_mask, states.tolist())), bool)
 
@@ -164,8 +171,8 @@ class Blackjack(World):
     def start_in(self, state: int) -> None:
         self.env._get_obs = lambda: tuple(self.observe(np.array([state]))[0].tolist())
 
-    def state_of(self, envs: Any) -> int:
-        return int(self.STATES[envs.env_method("_get_obs", indices=0)[0]])
+    def state_of(self, envs: Any, index: int = 0) -> int:
+        return int(self.STATES[envs.get_attr("unwrapped", index)[0]._get_obs()])
 
     def name(self, state: int) -> str:
         total, card, ace = np.unravel_index(state, self.STATES.shape)

@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ext.common.extras import import_extra
 
@@ -26,6 +27,11 @@ def agent_named(name: str) -> type[BaseAlgorithm]:
             return known[name.lower()]
     hint = "" if find_spec("sb3_contrib") else ' For those of sb3-contrib, run: pip install ".[zoo]"'
     raise ValueError(f"There is no agent named {name!r}. The names are {', '.join(sorted(known))}.{hint}")
+
+
+def policy_for(agent: Any, space: gym.Space) -> str:
+    kind = "MultiInput" if isinstance(space, gym.spaces.Dict) else "Cnn" if is_image_space(space) else "Mlp"
+    return next((name for name in agent.policy_aliases if name.startswith(kind)), next(iter(agent.policy_aliases)))
 
 
 def ensure_registered(env_id: str) -> None:

@@ -11,10 +11,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.callbacks import ConvertCallback, EveryNTimesteps
-from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ext.data.collect import play
 from sb3_ext.studies.identity import identity
+from sb3_ext.studies.names import policy_for
 
 #: An evaluation episode in an env without a time limit is cut here.
 MAX_EPISODE_STEPS = 10_000
@@ -28,11 +28,6 @@ class Curve(NamedTuple):
     steps: list[int]
     seconds: list[float]
     scores: list[float]
-
-
-def _policy_for(agent: Any, space: gym.Space) -> str:
-    kind = "MultiInput" if isinstance(space, gym.spaces.Dict) else "Cnn" if is_image_space(space) else "Mlp"
-    return next((name for name in agent.policy_aliases if name.startswith(kind)), next(iter(agent.policy_aliases)))
 
 
 @dataclass
@@ -70,7 +65,7 @@ class Run:
 
         with closing(self._make_env()) as env, closing(self._make_env()) as test_env:
             limit = test_env.spec and test_env.spec.max_episode_steps
-            defaults = {"policy": _policy_for(self.agent, env.observation_space)}
+            defaults = {"policy": policy_for(self.agent, env.observation_space)}
             model = self.agent(env=env, seed=self.seed, **defaults | self.arguments)
             evaluate()
             period = -(-self.total_timesteps // self.n_evaluations)

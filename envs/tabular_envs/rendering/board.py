@@ -49,9 +49,9 @@ def board_of(grid: Grid) -> Board:
     panel = Panel(states, grid.cells.copy(), wind=() if grid.wind is None else [int(push) for push in grid.wind])
     panel.starts = list(map(grid.position, grid.starts)) if len(grid.starts) <= 4 else []
     rewards = np.where(grid.cells == Cell.CLIFF, grid.cliff_reward, grid.entry_rewards)
-    for position in map(grid.position, np.flatnonzero(np.isin(grid.cells, (Cell.GOAL, Cell.HOLE, Cell.CLIFF)))):
+    for position in map(grid.position, np.flatnonzero(~grid.playable & (grid.cells != Cell.WALL).ravel()).tolist()):
         panel.labels[position] = f"{rewards[position]:+g}" if rewards[position] else Cell(grid.cells[position]).name[0]
-    for position in map(grid.position, np.flatnonzero(grid.playable & (rewards != 0).ravel())):
+    for position in map(grid.position, np.flatnonzero(grid.playable & (rewards != 0).ravel()).tolist()):
         panel.marks[position] = f"{'S' * (position in panel.starts)} {rewards[position]:+g}"
     panel.fences = grid.thin_walls
     panel.jumps = [(source, target) for source, (target, _) in grid.teleports.items()]

@@ -35,15 +35,37 @@ class Window:
     """Opens at the first frame. Once the user has closed it, frames are dropped at no cost and the program goes on.
 
     :param escape_closes: leave it off if the caller reads the keys, or Esc would overtake those pressed before it.
+    :param resizable: the user sets its `size`, and the caller draws frames to fit.
     """
 
     _open: ClassVar[list["Window"]] = []
 
-    def __init__(self, title: str, escape_closes: bool = False) -> None:
+    def __init__(self, title: str, escape_closes: bool = False, resizable: bool = False) -> None:
         _open_display()
-        self.title, self.closed, self._escape_closes = title, False, escape_closes
+        self.title, self.closed, self._escape_closes, self._resizable = title, False, escape_closes, resizable
         self._window: pygame.Window | None = None
         self._next_frame_time = 0.0
+
+    @staticmethod
+    def room() -> tuple[int, int]:
+        """The size of the largest window that fits the screen."""
+        _open_display()
+        width, height = np.maximum(np.subtract(pygame.display.get_desktop_sizes()[0], SCREEN_MARGINS), 100).tolist()
+        return width, height
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        return None if self._window is None else (self._window.size[0], self._window.size[1])
+
+    def next_event(self) -> pygame.event.Event | None:
+        """For a caller that is the only reader of events. A request to quit closes the window."""
+        if self._window is None:
+            return None
+        self._handle_events()
+        event = pygame.event.poll()
+        if event.type == pygame.QUIT:
+            self.close()
+        return None if self.closed or event.type == pygame.NOEVENT else event
 
     @classmethod
     def _release_all(cls) -> None:
@@ -85,17 +107,15 @@ class Window:
         if self.closed:
             return
         if self._window is None:
-            _open_display()
-            screen = pygame.display.get_desktop_sizes()[0]
-            self._room = pygame.Rect(0, 0, *np.maximum(np.subtract(screen, SCREEN_MARGINS), 100).tolist())
+            self._room = pygame.Rect((0, 0), self.room())
         picture = surface_of(np.ascontiguousarray(frame))
-        if not self._room.contains(bounds := picture.get_rect()):
+        if not self._resizable and not self._room.contains(bounds := picture.get_rect()):
             picture = pygame.transform.smoothscale(picture, [max(side, 1) for side in bounds.fit(self._room).size])
         if self._window is None:
             pygame.register_quit(self._release_all)
-            self._window = pygame.Window(self.title, picture.get_size())
+            self._window = pygame.Window(self.title, picture.get_size(), resizable=self._resizable)
             self._open.append(self)
-        if tuple(self._window.size) != picture.get_size():
+        if not self._resizable and self.size != picture.get_size():
             self._window.size = picture.get_size()
         self._window.get_surface().blit(picture, (0, 0))
         self._window.flip()
