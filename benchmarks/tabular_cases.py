@@ -1,12 +1,13 @@
 """Gridworlds, planners and tabular learners beside their peers."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import gymnasium as gym
 import numpy as np
 from scipy import sparse
 
+import plain_rules as plain
 from comparison import Comparison
 from tabular_envs import FiniteMDP
 
@@ -174,6 +175,70 @@ def learning(title, env_id, n_steps, n_episodes, target, callback=None):
     return Comparison(f"Q-learning, {title}", "steps", our_learner(env_id, n_steps, callback), peers, target)
 
 
+def rule(title, name, plain_rule, env_id="Grid/DynaMaze-v0", count=10_000_000, **arguments):
+    """Both sides get the same env, which steps several times as fast as Gymnasium's own."""
+
+    def ours():
+        import sb3_ext
+
+        settings = {"learning_rate": plain.ALPHA, "gamma": plain.GAMMA, "epsilon": plain.EPSILON} | arguments
+        model = getattr(sb3_ext, name)("TabularPolicy", env_id, seed=0, **settings)
+        return lambda: model.learn(count).num_timesteps
+
+    def theirs():
+        env = gym.make(env_id)
+        return lambda: plain_rule(env, count // 200) or count // 200
+
+    return Comparison(f"{title}, {env_id[5:-3]}", "steps", ours, {"plain Python": theirs}, 200)
+
+
+def short_runs(n_runs):
+    """The book's example 6.6: each run builds its env and agent, and learns for 500 episodes."""
+
+    def ours():
+        from sb3_ext import SARSA
+
+        make = partial(SARSA, "TabularPolicy", "Grid/Cliff-v0", 0.5, 1, epsilon=0.1, keep_episodes=True)
+        return lambda: len([make(seed=seed).learn(n_episodes=500).episode_returns for seed in range(n_runs)])
+
+    def theirs():
+        return lambda: len([plain.n_step(gym.make("Grid/Cliff-v0"), 12_000, 1, "sarsa") for _ in range(10)])
+
+    return Comparison("SARSA, short runs with their construction", "runs", ours, {"plain Python": theirs}, 20)
+
+
+DYNA = {"planning_steps": 10, "model": "latest"}
+RULES = [
+    rule("4-step SARSA", "SARSA", partial(plain.n_step, n_steps=4, kind="sarsa"), n_steps=4),
+    rule("4-step Expected SARSA", "ExpectedSARSA", partial(plain.n_step, n_steps=4, kind="expected"), n_steps=4),
+    rule("4-step TD", "TDPrediction", partial(plain.n_step, n_steps=4, kind="td"), n_steps=4, epsilon=None),
+    rule("Tabular Retrace", "TabularRetrace", partial(plain.retrace, n_steps=8), count=2_000_000),
+    rule("Dyna-Q", "DynaQ", partial(plain.dyna, planning_steps=10), count=2_000_000, **DYNA),
+    rule(
+        "Dyna-Q+",
+        "DynaQ",
+        partial(plain.dyna, planning_steps=10, bonus=1e-3),
+        count=2_000_000,
+        exploration_bonus=1e-3,
+        **DYNA,
+    ),
+    rule(
+        "Prioritized sweeping",
+        "DynaQ",
+        partial(plain.prioritized_sweeping, planning_steps=10, threshold=1e-4),
+        prioritized=True,
+        priority_threshold=1e-4,
+        **DYNA,
+    ),
+    *(
+        rule(title, "MonteCarlo", partial(plain.monte_carlo, off_policy=off_policy), learning_rate="average", **option)
+        for title, off_policy, option in [
+            ("Monte Carlo with exploring starts", False, {"exploring_starts": True}),
+            ("Off-policy Monte Carlo control", True, {"off_policy": True}),
+        ]
+    ),
+]
+
 COMPARISONS = [
     Comparison(
         "Gridworld `step`, FrozenLake's map",
@@ -204,4 +269,6 @@ COMPARISONS = [
     learning("compiled, FrozenLake8x8", "FrozenLake8x8-v1", 30_000_000, 1000, 1000),
     learning("compiled, Taxi", "Taxi-v4", 30_000_000, 200, 1000),
     learning("a callback on each step, FrozenLake8x8", "FrozenLake8x8-v1", 60_000, 1000, 1.5, lambda *_: True),
+    *RULES,
+    short_runs(1000),
 ]

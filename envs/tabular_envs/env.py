@@ -36,7 +36,7 @@ class FiniteMDPEnv(gym.Env):
         mdp = self._mdp
         outcomes = mdp.offsets, mdp.probabilities, mdp.next_states, mdp.rewards, mdp.terminations
         #: What compiled steps read: the model's outcomes, and the arguments of `draw_start`.
-        self.arrays: tuple[np.ndarray, ...] = *outcomes, *start_table(mdp)
+        self.arrays = outcomes + start_table(mdp)
         # Indexing a memoryview is several times faster than indexing an array, and gives Python numbers.
         views: Any = tuple(array.data for array in self.arrays)
         self._views, self._start_views = views[:-2], views[-2:]

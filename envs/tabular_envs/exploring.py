@@ -110,7 +110,7 @@ def explore(
     origins, chosen, chances, reached, rewards, ends = np.reshape(entries, (-1, 6)).T
     rows = new_state[origins.astype(int)] * len(labels) + new_action[chosen.astype(int)]
     masks = np.bincount(rows, minlength=len(states) * len(labels)).reshape(len(states), -1) > 0
-    loops, is_end = np.flatnonzero(~masks), ~masks.any(1)
+    loops, is_end = np.flatnonzero(~masks), masks.sum(1) == 0
     rows, reached = np.r_[rows, loops], np.r_[new_state[reached.astype(int)], loops // len(labels)]
     order, nothing = np.argsort(rows, kind="stable"), np.zeros(len(loops))
     initial = np.array([starts.get(state, 0.0) for state in states])

@@ -34,10 +34,8 @@ def _release(package: str) -> str | None:
 def _stand_in(value: Any) -> Any:
     if isinstance(value, types.Dispatcher):
         raise TypeError("Code that takes a function as an argument holds for this process only")
-    if isinstance(value, types.BaseNamedTuple):
-        return value.instance_class, tuple(value)
     if isinstance(value, types.BaseTuple):
-        return tuple(value)
+        return getattr(value, "instance_class", None), *cast(Any, value)
     if isinstance(value, type) and hasattr(value, "_fields"):
         return value.__module__, value.__qualname__, value._fields, getattr(value, "_field_defaults", None)
     return str(value) if isinstance(value, types.Type) else value
@@ -72,7 +70,7 @@ class _Cache(caching.NullCache):
         return None
 
     def _key(self, signature: Any, codegen: Any) -> str:
-        settings = numba.__version__, numba.config.BOUNDSCHECK, codegen.magic_tuple()
+        settings = numba.__version__, vars(numba.config)["BOUNDSCHECK"], codegen.magic_tuple()
         return Fingerprints(_release, _stand_in).of((self._dispatcher, tuple(signature), settings))
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
@@ -109,5 +107,5 @@ def jit(function: Function, **options: Any) -> Function:
     own.__annotations__ = function.__annotations__
     dispatcher = numba.njit(**options)(own)  # A copy, since the cache may rename it.
     if isinstance(dispatcher, Dispatcher):  # It is not under NUMBA_DISABLE_JIT.
-        dispatcher._cache = _Cache(dispatcher)
+        cast(Any, dispatcher)._cache = _Cache(dispatcher)
     return cast(Function, dispatcher)

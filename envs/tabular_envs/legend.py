@@ -9,7 +9,7 @@ import numpy as np
 from tabular_envs.grid import Cell, check_finite
 
 #: While a map is read, the n-th symbol is the character with this code plus n, which Unicode leaves for private use.
-FIRST_CODE = 0xF0000
+FIRST_CODE = 0xE000
 _FLAGS = "terminal", "wall", "start"
 
 

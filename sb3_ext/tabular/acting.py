@@ -1,5 +1,7 @@
 """How a learner draws its actions, and with what probability."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from sb3_ext.ops.jit import inlined
@@ -34,3 +36,10 @@ def by_behavior(tables: Tables, state: int, mask: np.ndarray, epsilon: float) ->
         probability = chance_by_behavior(tables, state, mask, epsilon, action)
         chosen, left = action if probability > 0 and left >= 0 else chosen, left - probability
     return chosen
+
+
+class Acting(NamedTuple):
+    draw: Any = by_q
+    chance: Any = greedy_chance
+    #: Whether an episode's first action is uniform.
+    explores_starts: bool = False

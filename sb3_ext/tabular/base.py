@@ -72,8 +72,8 @@ def masks_for(agent: Any, observation: Any, batch: np.ndarray, given: Any) -> np
 
 
 def decide(agent: Any, batch: np.ndarray, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
-    return agent.policy.decide(batch, masks, None if deterministic else agent.exploration_rate)
+    return agent.policy.decide(batch, masks, None if deterministic else agent._present_epsilon())
 
 
 def chances(agent: Any, batch: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-    return agent.policy.chances(batch, masks, agent.exploration_rate)
+    return agent.policy.chances(batch, masks, agent._present_epsilon())

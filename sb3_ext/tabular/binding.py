@@ -1,7 +1,7 @@
 """Compiles an agent's rule, and gathers what its loops are called with."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any
@@ -11,11 +11,19 @@ from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.extending import is_jitted
 
 from sb3_ext.tabular.loops import EXTRAS, loops_for
+from sb3_ext.tabular.schedules import EXPLORATION
 from sb3_ext.tabular.tables import Tables
 from tabular_envs.jit import jit
 
 _CASTS: dict[Any, type] = {float: float, int: int, bool: bool, "float": float, "int": int, "bool": bool}
 _CURE = "For plain Python, override update() instead."
+#: The attributes that a user may change at any time, beside those that the rule takes.
+_WATCHED = (
+    *EXPLORATION,
+    *("epsilon", "exploration_schedule", "gamma", "learning_rate", "lr_schedule", "initial_value"),
+    *("n_steps", "trace_lambda", "target_policy", "behavior_policy", "exploring_starts"),
+    *("policy", "rule", "update", "predict"),
+)
 
 
 @lru_cache(64)
@@ -47,11 +55,28 @@ def rule_of(agent: Any) -> tuple[Any, list[inspect.Parameter]]:
     return rule, parameters[2:]
 
 
+def _tables_of(agent: Any, earlier: Tables | None) -> Tables:
+    """Traces and unfinished episodes carry over from `earlier`."""
+    policy, (n_envs, capacity, width) = agent.policy, agent._memory_shape()
+    if earlier is not None and earlier.masks.shape == (n_envs, capacity, width):
+        memory = earlier[-6:]
+    else:
+        n_places = policy.n_states * (policy.n_actions + 1) * agent.BY_EPISODE
+        steps = np.zeros((n_envs, capacity), np.int64), np.zeros((n_envs, 2, capacity))
+        rest = np.zeros((n_envs, capacity, width), bool), np.zeros(n_envs, np.int64), np.zeros(n_places, np.int32)
+        memory = np.full(5, -1.0), *steps, *rest
+    q, counts, behavior = policy.table("estimates"), policy.table("estimate_weights"), agent._behavior_table()
+    predicted = map(policy.table, ("state_values", "state_weights", "probabilities"))
+    arrays: Any = q[0], counts[0], q[-1], counts[-1], *predicted, behavior, agent._generator, *memory
+    return Tables(*arrays)
+
+
 class Binding:
     """Holds while nothing that it watches is changed. A copy of the agent has other tables, and so gets none."""
 
-    def __init__(self, agent: Any, tables: Tables, watched: Iterable[str]) -> None:
-        self.tables, self.owner = tables, type(agent).__name__
+    def __init__(self, agent: Any, earlier: "Binding | None") -> None:
+        self.tables: Tables = _tables_of(agent, None if earlier is None else earlier.tables)
+        self.visits, self.owner = agent.visits, type(agent).__name__
         rule, parameters = (None, []) if agent.rule is None else rule_of(agent)
         #: What the rule takes of a step beside the `Step`, if anything.
         self.extra = parameters[0].name if parameters and parameters[0].name in EXTRAS else None
@@ -62,7 +87,8 @@ class Binding:
         values = [getattr(agent, one.name, one.default) for one in parameters]
         casts: list[Callable[[Any], Any]] = [_CASTS.get(one.annotation, lambda value: value) for one in parameters]
         self.settings = tuple(cast(value) for cast, value in zip(casts, values, strict=True))
-        self._read = attrgetter(*{*watched, *(one.name for one in parameters if hasattr(agent, one.name))})
+        names = {*_WATCHED, *(one.name for one in parameters)}
+        self._read = attrgetter(*(name for name in names if hasattr(agent, name)))
         self._seen = self._read(agent)
         compiled = rule if rule is None or is_jitted(rule) else _compiled(rule, _frozen(rule))
         self.loops = loops_for(compiled, self.extra, *agent._acting)

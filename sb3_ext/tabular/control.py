@@ -32,7 +32,7 @@ class SARSA(Learner):
     ON_POLICY = True
 
     @property
-    def rule(self) -> Any:  # type: ignore[override]
+    def rule(self) -> Any:
         return rules.sarsa_lambda if self.trace_lambda else windows.n_step_sarsa if self.n_steps > 1 else rules.sarsa
 
 
@@ -47,7 +47,7 @@ class ExpectedSARSA(Learner):
     ON_POLICY = True
 
     @property
-    def rule(self) -> Any:  # type: ignore[override]
+    def rule(self) -> Any:
         return windows.n_step_expected_sarsa if self.n_steps > 1 else rules.expected_sarsa
 
     def _check_overrides(self) -> None:
@@ -70,7 +70,7 @@ class QLearning(Learner):
     LIKE = SARSA
 
     @property
-    def rule(self) -> Any:  # type: ignore[override]
+    def rule(self) -> Any:
         return rules.watkins_q_lambda if self.trace_lambda else rules.q_learning
 
 
@@ -80,7 +80,7 @@ class DoubleQLearning(Learner):
 
     N_ESTIMATORS = 2
     rule = staticmethod(rules.double_q_learning)
-    _acting = acting.by_both_tables, acting.greedy_chance, False
+    _acting = acting.Acting(acting.by_both_tables)
 
 
 @with_arguments
@@ -153,7 +153,7 @@ class MonteCarlo(Learner):
     ON_POLICY = True
 
     @property
-    def rule(self) -> Any:  # type: ignore[override]
+    def rule(self) -> Any:
         return monte_carlo.off_policy_control if self.off_policy else monte_carlo.on_policy_control
 
     @property
@@ -161,8 +161,8 @@ class MonteCarlo(Learner):
         return not self.off_policy if self.first_visit is None else self.first_visit
 
     @property
-    def _acting(self) -> Any:  # type: ignore[override]
-        return acting.by_q, acting.greedy_chance, bool(self.exploring_starts)
+    def _acting(self) -> Any:
+        return acting.Acting(explores_starts=bool(self.exploring_starts))
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -197,5 +197,5 @@ class MonteCarlo(Learner):
             starts.place(envs, playing.states[envs])
             self._stand_at(starts.masks(playing.states))
             if self._last_masks is not None:
-                self._note_masks(playing.states, self._last_masks)
+                self._env_loop.note_masks(playing.states, self._last_masks)
         return super()._advance(callback)

@@ -9,9 +9,10 @@ import numpy as np
 from sb3_ext.common.arguments import with_arguments
 from sb3_ext.common.checks import check_choice, check_count, check_number
 from sb3_ext.ops.jit import internal
+from sb3_ext.tabular.binding import Binding
 from sb3_ext.tabular.learner import Learner
 from sb3_ext.tabular.rules import q_learning
-from sb3_ext.tabular.tables import Step, Tables, best_value, note, place_of, uniform
+from sb3_ext.tabular.tables import Place, Step, Tables, best_value, note, place_of, uniform
 
 #: A *pair* is a state and an action, numbered s·A + a. `listed` and `queued` are lists of pairs, by position.
 PAIR = np.dtype(
@@ -38,14 +39,14 @@ class Experience(NamedTuple):
 
 
 @internal
-def _list(known: Experience, pair: int) -> None:
+def _list(known: Experience, pair: Place) -> None:
     if not known.pairs[pair].is_listed:
         known.pairs[pair].is_listed, known.pairs[known.sizes[N_LISTED]].listed = 1, pair
         known.sizes[N_LISTED] += 1
 
 
 @internal
-def _remember(known: Experience, step: Step, only_latest: bool, tries_all: bool) -> int:
+def _remember(known: Experience, step: Step, only_latest: bool, tries_all: bool) -> Place:
     """Count the step's outcome, and return its pair. With `tries_all`, the state's untried actions are planned too."""
     pair, reached, found = np.int64(place_of(step)), END if step.terminated else np.int64(step.next_state), 0
     index = known.pairs[pair].first_outcome
@@ -211,7 +212,7 @@ class DynaQ(Learner):
     priority_threshold: float = 0.0
 
     @property
-    def rule(self) -> Any:  # type: ignore[override]
+    def rule(self) -> Any:
         return prioritized_sweeping if self.prioritized else dyna_q
 
     @property
@@ -251,5 +252,5 @@ class DynaQ(Learner):
             masks = np.zeros((len(grown), self.policy.n_actions), bool)
             grown[:size], masks[:size] = known.outcomes[:size], known.masks[:size]
             self._experience = known = known._replace(outcomes=grown, masks=masks)
-            self._bind()
+            self._binding = Binding(self, self._binding)
         return len(known.outcomes) - size

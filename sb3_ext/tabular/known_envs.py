@@ -141,8 +141,8 @@ class KnownEnvs:
         mdp = self.mdp
         noise = np.zeros(0) if mdp.reward_noise is None else mdp.reward_noise.ravel()
         outcomes = mdp.offsets, mdp.probabilities, mdp.next_states, mdp.rewards, mdp.terminations
-        table = start_table(mdp) if starts is None else (starts, np.arange(1, len(starts) + 1) / len(starts))
-        return Dynamics(*outcomes, noise, *table, self._time_limit, generator)
+        table: Any = start_table(mdp) if starts is None else (starts, np.arange(1, len(starts) + 1) / len(starts))
+        return Dynamics._make([*outcomes, noise, *table, self._time_limit, generator])
 
     def read(self, playing: Playing) -> None:
         raise NotImplementedError

@@ -15,7 +15,7 @@ UNCHOSEN = -1
 #: What a rule may take after the `Step`: the action that follows, or the chance with which the step's own was chosen.
 EXTRAS = "next_action", "probability"
 #: γ, ε, the learning rate, and the agent's age.
-Pace = tuple[float, float, float, int]
+Now = tuple[float, float, float, int]
 
 
 class Dynamics(NamedTuple):
@@ -95,7 +95,7 @@ def loops_for(rule: Any, extra: str | None, act: Any, chance_of: Any, explores_s
     def learn(
         tables: Tables,
         settings: tuple,
-        pace: Pace,
+        now: Now,
         env: int,
         transition: tuple[int, int, float, int, bool, bool],
         mask: np.ndarray,
@@ -104,7 +104,7 @@ def loops_for(rule: Any, extra: str | None, act: Any, chance_of: Any, explores_s
         probability: float,
     ) -> int:
         """Returns the action that the env must take next, if the rule has counted on one."""
-        (state, action, reward, next_state, terminated, truncated), (gamma, epsilon, rate, age) = transition, pace
+        (state, action, reward, next_state, terminated, truncated), (gamma, epsilon, rate, age) = transition, now
         # Unsigned indices spare every look-up a test for negative ones.
         places: Any = np.uint32(state), np.uint32(action), reward, np.uint32(next_state)
         step = Step(*places, terminated, truncated, mask, next_mask, gamma, epsilon, rate, env, age)  # type: ignore[call-arg]
@@ -125,7 +125,7 @@ def loops_for(rule: Any, extra: str | None, act: Any, chance_of: Any, explores_s
     def learn_from_envs(
         tables: Tables,
         settings: tuple,
-        pace: Pace,
+        now: Now,
         visits: np.ndarray,
         playing: Playing,
         rewards: np.ndarray,
@@ -146,7 +146,7 @@ def loops_for(rule: Any, extra: str | None, act: Any, chance_of: Any, explores_s
             playing.returns[env] += reward
             transition = state, playing.actions[env], reward, reached[env], ends, cut[env] and not ends
             extras = np.int64(UNCHOSEN), playing.probabilities[env]
-            playing.actions[env] = learn(tables, settings, pace, env, transition, masks[env], next_masks[env], *extras)
+            playing.actions[env] = learn(tables, settings, now, env, transition, masks[env], next_masks[env], *extras)
         for env in range(len(rewards) if next_epsilon >= 0 else 0):
             playing.states[env] = reached[env]
             choose_one(tables, playing, env, next_masks[env], next_epsilon)
@@ -202,10 +202,10 @@ def loops_for(rule: Any, extra: str | None, act: Any, chance_of: Any, explores_s
                         finished.returns[n_finished], n_finished = playing.returns[env], n_finished + 1
                         playing.lengths[env], playing.returns[env], drawn = 0, 0, uniform(dynamics.generator)
                         playing.states[env] = draw_start(dynamics.starts, dynamics.thresholds, drawn)
-                    transition = state, action, reward, np.int64(reached), terminated, truncated
-                    pace = gamma, epsilon, rate, age + moment
+                    transition: Any = state, action, reward, np.int64(reached), terminated, truncated
+                    now = gamma, epsilon, rate, age + moment
                     rest = legal[np.uint32(state)], legal[reached], np.int64(UNCHOSEN), playing.probabilities[env]
-                    playing.actions[env] = learn(tables, settings, pace, env, transition, *rest)
+                    playing.actions[env] = learn(tables, settings, now, env, transition, *rest)
                 moment += n_envs
         return moment, n_finished
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 #: A monitor that the user did not ask for keeps this many episodes, and up to a hundredth more.
 RECENT_EPISODES = 100_000
@@ -39,6 +40,18 @@ class RecentMonitor(Monitor):
         if len(self.episode_returns) > 1.01 * RECENT_EPISODES:
             for record in (self.episode_returns, self.episode_lengths, self.episode_times):
                 del record[:-RECENT_EPISODES]
+
+
+def keep_recent(given: Any, envs: VecEnv) -> VecEnv:
+    """Replace the monitor that SB3 has put around the env that it was `given`, if it has."""
+    if (
+        envs is not given
+        and type(envs) is DummyVecEnv
+        and type(added := envs.envs[0]) is Monitor
+        and added is not given
+    ):
+        envs.envs[0] = RecentMonitor(added.env)
+    return envs
 
 
 def record(monitor: Monitor, returns: np.ndarray, lengths: np.ndarray, times: np.ndarray) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from sb3_ext.ops.jit import internal
 from sb3_ext.tabular.rules import importance_ratio
-from sb3_ext.tabular.tables import COUNT_BASED, Step, Tables, epsilon_greedy_chance, expected_value, note
+from sb3_ext.tabular.tables import COUNT_BASED, Flat, Step, Tables, epsilon_greedy_chance, expected_value, note
 from sb3_ext.tabular.windows import forget, store
 
 #: No rule keeps more steps of an episode than this.
@@ -31,7 +31,7 @@ def _n_due(step: Step, size: int, horizon: int) -> int:
 
 @internal
 def _average_in(
-    tables: Tables, values: np.ndarray, weights: np.ndarray, place: int, target: float, weight: float, rate: float
+    tables: Tables, values: Flat, weights: Flat, place: int, target: float, weight: float, rate: float
 ) -> None:
     """A weighted running mean or, at a fixed rate, a step toward the target."""
     weights[place] += weight

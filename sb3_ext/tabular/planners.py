@@ -93,6 +93,9 @@ class Planner(Agent):
         super()._setup_model()
         self.policy, self._read_model = base.make_policy(self, prescribed=True), ModelReader()
 
+    def _present_epsilon(self) -> float:
+        return self.exploration_rate
+
     def _begin(self, resets: bool) -> None:
         """No env is stepped."""
 

@@ -47,16 +47,9 @@ def _indices(space: spaces.Space, observation: Any) -> list[np.ndarray]:
 
 
 @inlined
-def remember_masks(
-    estimates: np.ndarray,
-    weights: np.ndarray,
-    legal: np.ndarray,
-    status: np.ndarray,
-    initial_value: float,
-    states: np.ndarray,
-    masks: np.ndarray,
-) -> None:
+def remember_masks(tables: tuple, states: np.ndarray, masks: np.ndarray) -> None:
     """`legal` holds the actions that some mask of a state has allowed, and Q is −∞ for just the others."""
+    estimates, weights, legal, status, initial_value = tables
     for row in range(len(states)):
         state = states[row]
         before, varied = status[state], status[state] == VARIED
@@ -164,6 +157,12 @@ class TabularPolicy(BasePolicy):
             raise ValueError(f"{observation!r} is not an observation of {space}, nor a batch of them") from None
         return np.reshape(states, -1), np.ndim(states) > 0
 
+    def row_of(self, state: Any) -> int:
+        """From an observation, or from the row itself."""
+        if isinstance(state, int | np.integer) and 0 <= state < self.n_states:
+            return int(state)
+        return self.states_of(state)[0].item()
+
     def observations_of(self, states: np.ndarray, masks: Any) -> Any:
         """A batch, as a `VecEnv` gives it."""
         indices = iter(np.unravel_index(states, self.sizes))
@@ -183,7 +182,7 @@ class TabularPolicy(BasePolicy):
     # Masks
 
     def mask_tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, float]:
-        """The first arguments of `remember_masks`. From now on, the policy will not act without masks."""
+        """The first argument of `remember_masks`. From now on, the policy will not act without masks."""
         if self.mask_status is None:
             self.mask_status = th.zeros(self.n_states, dtype=th.int8)
         q, weights, legal, status = map(self.table, ("estimates", "estimate_weights", "legal", "mask_status"))
@@ -194,7 +193,7 @@ class TabularPolicy(BasePolicy):
         if masks is not None or self.mask_status is not None:
             tables = self.mask_tables()
             tables[3][:] = UNSEEN
-            remember_masks(*tables, np.arange(self.n_states), np.ones_like(tables[2]) if masks is None else masks)
+            remember_masks(tables, np.arange(self.n_states), np.ones_like(tables[2]) if masks is None else masks)
         if masks is None:
             self.mask_status = None
 

@@ -50,10 +50,10 @@ class TDPrediction(Learner):
     exploration_final_eps: float = field(default=0.0, init=False)
 
     PREDICTS = True
-    _acting, _behavior_table = (acting.by_behavior, acting.chance_by_behavior, False), _behavior_table
+    _acting, _behavior_table = acting.Acting(acting.by_behavior, acting.chance_by_behavior), _behavior_table
 
     @property
-    def rule(self) -> Any:  # type: ignore[override]
+    def rule(self) -> Any:
         return windows.n_step_td if self.n_steps > 1 else rules.td_lambda
 
 

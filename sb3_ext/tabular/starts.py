@@ -30,7 +30,7 @@ class Starts:
         """None unless the envs are in this process, and show a state that can be set."""
         base = envs and envs.unwrapped
         if isinstance(base, GridVecEnv):
-            bases = [base.vector.single_env]
+            bases: list[Any] = [base.vector.single_env]
         elif isinstance(base, DummyVecEnv) and not any(base.env_is_wrapped(ObservationWrapper)):
             bases = [env.unwrapped for env in base.envs]
         else:

@@ -1,7 +1,7 @@
 """What a rule is given, and the pieces that rules are made of. A *row* is one state's `[A]` entries of a table."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from sb3_ext.ops.jit import inlined
 SMALLEST_TRACE = 1e-9
 #: Stand for `learning_rate=None` and `"average"` in a `Step`.
 COUNT_BASED, AVERAGE = -1.0, -2.0
+#: A table's `.flat`, and a place in that, as any kind of integer.
+Flat: TypeAlias = Any
+Place: TypeAlias = Any
 
 
 class Step(NamedTuple):
@@ -118,7 +121,7 @@ def epsilon_greedy(row: np.ndarray, other: np.ndarray, mask: np.ndarray, epsilon
 
 
 @inlined
-def epsilon_greedy_chance(row: np.ndarray, other: np.ndarray, mask: np.ndarray, epsilon: float, action: int) -> float:
+def epsilon_greedy_chance(row: np.ndarray, other: np.ndarray, mask: np.ndarray, epsilon: float, action: Place) -> float:
     """The probability with which `epsilon_greedy` takes a legal action."""
     own, n_legal, n_tied, n_better = row[action] + other[action], 0, 0, 0
     for rival in range(len(row)):
@@ -163,7 +166,7 @@ def note(tables: Tables, place: int, old: float, target: float, size: float, new
 
 
 @inlined
-def move_entry(tables: Tables, values: np.ndarray, counts: np.ndarray, place: int, target: float, rate: float) -> None:
+def move_entry(tables: Tables, values: Flat, counts: Flat, place: Place, target: float, rate: float) -> None:
     """For a flat table."""
     counts[place] += 1
     old, size = values[place], step_size(rate, counts[place])
@@ -172,7 +175,7 @@ def move_entry(tables: Tables, values: np.ndarray, counts: np.ndarray, place: in
 
 
 @inlined
-def place_of(step: Step) -> Any:
+def place_of(step: Step) -> Place:
     """Of the step's state and action, in a flat table."""
     return np.uint64(step.state) * np.uint64(len(step.mask)) + np.uint64(step.action)
 
@@ -186,9 +189,9 @@ def move_toward(tables: Tables, step: Step, target: float) -> None:
 @inlined
 def move_along_traces(
     tables: Tables,
-    values: np.ndarray,
-    counts: np.ndarray,
-    place: int,
+    values: Flat,
+    counts: Flat,
+    place: Place,
     step: Step,
     target: float,
     decay: float,
