@@ -16,13 +16,16 @@ QUICK = {
     "OffPolicyREINFORCE": {"replay_episodes": 3},
     "LagrangianPG": {"n_steps": 16, "n_epochs": 2, "batch_size": 8},
     "ActorCritic": {"n_steps": 8},
+    "PPO": {"n_steps": 16, "n_epochs": 2, "batch_size": 8},
+    "A2C": {},
+    "TRPO": {"n_steps": 16, "n_critic_updates": 1, "cg_max_steps": 3},
     "A3C": {"n_steps": 8, "n_workers": 1, "start_method": "fork"},
     "ACER": {"n_steps": 4, "learning_starts": 8, "buffer_size": 200, "replay_ratio": 1},
     "BC": {"batch_size": 4},
     "OfflineDQN": {"batch_size": 4, "target_update_interval": 3},
     "NPG": {"n_steps": 16, "n_critic_updates": 1, "cg_max_steps": 3},
     **dict.fromkeys(
-        ["Retrace", "Rainbow", "DoubleDQN", "DuelingDQN", "PrioritizedDQN", "C51", "NoisyDQN"], QUICK_REPLAY
+        ["Retrace", "Rainbow", "DoubleDQN", "DuelingDQN", "PrioritizedDQN", "C51", "NoisyDQN", "DQN"], QUICK_REPLAY
     ),
     "DQfD": QUICK_REPLAY | {"pretrain_steps": 3},
 }

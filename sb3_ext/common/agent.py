@@ -7,17 +7,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import KW_ONLY, InitVar
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, EvalCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import safe_mean
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 from torch import nn
 
 from sb3_ext.common import interrupts, saving, sb3_internals
@@ -32,19 +33,23 @@ from sb3_ext.common.checks import (
     check_zero_based,
 )
 from sb3_ext.common.evaluation import following, offered_masks
+from sb3_ext.common.export import export
 from sb3_ext.common.files import PathLike, atomic_writer
+from sb3_ext.common.grid_vec_env import as_vec_env
 from sb3_ext.common.lazy import LazyLocals, Recipes
 from sb3_ext.common.masks import MaskMemory, as_masks, choice_sizes, has_mask_key, masks_in
 from sb3_ext.common.observations import Action, as_batch
 from sb3_ext.common.scaling import Scaler
 from sb3_ext.common.schedules import FallingRate
 from sb3_ext.common.stepping import Stepper
+from sb3_ext.common.vector_env import Infos
 from sb3_ext.networks.actor_critic import POLICIES, Actor
+from sb3_ext.networks.derive import is_quicker_on_cpu
 from sb3_ext.networks.live import DerivedCache, live
 from sb3_ext.networks.network import Observations
 from sb3_ext.networks.stock import overridden
 from sb3_ext.networks.units import units_of, value_scale, with_units
-from tabular_envs import FiniteMDP, FiniteMDPEnv
+from tabular_envs import FiniteMDP
 
 
 @with_arguments
@@ -52,14 +57,14 @@ class Agent(BaseAlgorithm):
     """Comes before SB3's own class among an agent's bases.
 
     :param policy: a policy class, or its name, such as `"MlpPolicy"`.
-    :param env: an env, a `VecEnv`, a registered id, or a `FiniteMDP`.
+    :param env: an env, a `VecEnv`, a Gymnasium `VectorEnv`, a registered id, or a `FiniteMDP`.
     :param use_masks: obey the env's action masks, if it has any.
     :param stats_window_size: how many episodes the logged means cover.
     :param tensorboard_log: the folder for TensorBoard, if any.
     :param policy_kwargs: arguments of the policy.
     :param verbose: 1 prints the logs.
     :param seed: seeds the agent and its env. A saved model resumes its random numbers, unless `load` is given a seed.
-    :param device: where the networks run.
+    :param device: where the networks run. "auto" keeps a small MLP on the CPU, where it is quicker than on a GPU.
     :param learning_rate: a number or a function of the remaining progress.
     :param gamma: the discount.
     :param auto_scale: learn in standardized units, so that those of observations, rewards and actions do not matter.
@@ -74,6 +79,8 @@ class Agent(BaseAlgorithm):
         "_locals",
         "_log_interval",
         "_logged",
+        "_passed",
+        "_picks_device",
         "_rate_source",
         "_scaler",
         "_stepper",
@@ -82,7 +89,7 @@ class Agent(BaseAlgorithm):
     )
 
     policy: Given[str | type[BasePolicy], Any]
-    env: Given[GymEnv | FiniteMDP | str | None, VecEnv | None]
+    env: Given[GymEnv | VectorEnv | FiniteMDP | str | None, VecEnv | None]
     _: KW_ONLY
     use_masks: bool = True
     stats_window_size: int = 100
@@ -97,6 +104,8 @@ class Agent(BaseAlgorithm):
     #: The SB3 class whose constructor runs, and the action spaces that it lets through.
     SB3_BASE: ClassVar[type[BaseAlgorithm]] = BaseAlgorithm  # type: ignore[type-abstract]
     ACTION_SPACES: ClassVar[tuple[type, ...]] = spaces.Discrete, spaces.Box, spaces.MultiDiscrete, spaces.MultiBinary
+    #: The SB3 class that this one stands in for, with its arguments, defaults, files and log keys.
+    TWIN: ClassVar[Any] = None
     #: Between logs, in the units of `_log_count`.
     LOG_INTERVAL: ClassVar[int] = 1
     #: Methods that SB3, or an earlier release, would call and this agent does not; and what to override instead.
@@ -106,10 +115,14 @@ class Agent(BaseAlgorithm):
     ON_CPU: ClassVar[bool] = False
     #: False while an agent learns from a log alone.
     _steps_env = True
+    #: The env's own, if SB3 moves the channels of its images first.
+    _raw_observation_space = cast(Any, None)
 
     def __post_init__(self, _init_setup_model: bool) -> None:
         given = {name: getattr(self, name) for name in argument_names(self)}
         del self.policy
+        self._passed: set[str]
+        self._picks_device = given["device"] == "auto"
         for_sb3 = self._sb3_arguments() | given | {"supported_action_spaces": self.ACTION_SPACES}
         sb3_internals.initialize(self, self.SB3_BASE, for_sb3 | ({"device": "cpu"} if self.ON_CPU else {}))
         converted = {"policy", "env", "device", "policy_kwargs", "observation_space", "action_space"}
@@ -134,9 +147,7 @@ class Agent(BaseAlgorithm):
 
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        return BaseAlgorithm._wrap_env(
-            FiniteMDPEnv(env) if isinstance(env, FiniteMDP) else env, verbose, monitor_wrapper
-        )
+        return BaseAlgorithm._wrap_env(as_vec_env(env), verbose, monitor_wrapper)
 
     # Setting up
 
@@ -171,8 +182,13 @@ class Agent(BaseAlgorithm):
     def _setup_model(self) -> None:
         check_format("The model", self.format_version)
         self.format_version = FORMAT_VERSION
+        self._algorithm = next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("sb3_ext."))
         self._check_arguments()
         self._derived = DerivedCache()
+        if isinstance(self.env, VecTransposeImage):
+            self._raw_observation_space = self.env.venv.observation_space
+        if self._picks_device and is_quicker_on_cpu(self.observation_space, self.policy_kwargs):
+            self.device = th.device("cpu")
         self._built_with = {name: getattr(self, name, None) for name in self.BUILT_IN}
         self.set_random_seed(self.seed)
 
@@ -328,7 +344,7 @@ class Agent(BaseAlgorithm):
     def _store_step(
         self, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
     ) -> None:
-        """Keep the step that began at `_last_obs`. `_stepper` has the masks after it."""
+        """Keep the step that began at `_last_obs`. `_stepper` has the masks after it, and the fillers to leave out."""
         raise NotImplementedError
 
     def _step_locals(self, observations: Any, masks: np.ndarray | None, actions: np.ndarray) -> Recipes:
@@ -347,7 +363,8 @@ class Agent(BaseAlgorithm):
         actions, clipped_actions = self._act()
         self._step_pending = self._waiting = True
         new_obs, rewards, dones, infos = stepper.step(clipped_actions)
-        now = self.num_timesteps + len(dones)
+        before, fillers = self.num_timesteps, stepper.fillers
+        now = before + len(dones) - (0 if fillers is None else int(np.count_nonzero(fillers)))
         check_finite("reward", rewards, now)
         check_observations(self.observation_space, new_obs, now)
         for index in dones.nonzero()[0]:
@@ -365,7 +382,7 @@ class Agent(BaseAlgorithm):
                 callback.update_locals(step)
                 continue_training = callback.on_step()
             except BaseException:
-                self.num_timesteps -= len(dones)
+                self.num_timesteps = before
                 raise
         self._step_pending = self._waiting = False
         if self._last_obs is None:
@@ -376,9 +393,16 @@ class Agent(BaseAlgorithm):
         if self._scaler is not None:
             self._scaler.add(observations, rewards, dones)
         self._last_obs, self._last_episode_starts, self._last_masks = new_obs, dones, stepper.masks
+        if fillers is not None:
+            self._last_episode_starts = dones | fillers
         if stepper.masks is not None:
             self._remember_masks(new_obs, stepper.masks)
         return bool(continue_training)
+
+    def _update_info_buffer(self, infos: Any, dones: Any = None) -> None:
+        if type(infos) is Infos:  # Only the end of an episode has anything to log.
+            infos, dones = [infos[index] for index in dones.nonzero()[0]], dones[dones]
+        super()._update_info_buffer(infos, dones)
 
     def _shown(self, actions: np.ndarray) -> np.ndarray:
         """As a callback sees them."""
@@ -497,6 +521,14 @@ class Agent(BaseAlgorithm):
         chances = self._chances(batch, self._masks_for(observation, batch, action_masks))
         return chances if is_batch else chances[0]
 
+    def export(self, path: PathLike) -> None:
+        """Write the policy as an ONNX file, which takes a batch of raw observations and gives the best `action`s.
+
+        Its inputs are `observation`, or a Dict's keys, and `action_mask` if the model was trained with masks. The
+        statistics of the model's `VecNormalize`, if it has one, are built in. This needs the `onnx` extra.
+        """
+        export(self, path)
+
     # Saving
 
     def __getstate__(self) -> Any:
@@ -534,7 +566,7 @@ class Agent(BaseAlgorithm):
     def load(
         cls,
         path: PathLike | io.BufferedIOBase,
-        env: GymEnv | FiniteMDP | None = None,
+        env: GymEnv | VectorEnv | FiniteMDP | None = None,
         device: th.device | str = "auto",
         custom_objects: dict[str, Any] | None = None,
         print_system_info: bool = False,
@@ -543,6 +575,7 @@ class Agent(BaseAlgorithm):
     ) -> Self:
         """As in SB3. A seeded model goes on with its random numbers; `seed=` starts them anew."""
         stored, names = saving.stored_settings(path), argument_names(cls)
+        saving.check_algorithm(cls, stored)
         check_known(cls, kwargs, [*names, *stored])
         settings = saving.migrated(stored, names) | kwargs
         given = settings.pop("policy_kwargs", None)
@@ -553,6 +586,9 @@ class Agent(BaseAlgorithm):
         model = super().load(*options, **settings)
         if "policy_kwargs" in kwargs:
             saving.check_policy_kwargs(given, model.policy_kwargs, stored.get("format_version", 1))
+        if saving.algorithm_of(stored) == "MaskablePPO":
+            model._mask_memory = MaskMemory(model.observation_space)
+            model._mask_memory.met_illegal = True
         if stored.get("format_version", 1) == 1 and "use_masks" not in kwargs:
             model.use_masks |= model._weights_hold_masks()
         streams, seed = vars(model).pop("_streams", None), model.seed

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from functools import wraps
-from inspect import cleandoc
+from inspect import cleandoc, signature
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, dataclass_transform
 
 Argument = TypeVar("Argument")
@@ -69,11 +69,17 @@ def _describe(kind: type) -> str:
     return "\n".join([_PARAM.sub("", vars(kind)["_own_doc"]).strip(), "", *lines])
 
 
-def _refusing_unknown(init: Callable[..., None], known: Collection[str]) -> Callable[..., None]:
+def _refusing_unknown(owner: Any, known: Collection[str]) -> Callable[..., None]:
+    init = owner.__init__
+
     @wraps(init)
     def checked(self: Any, *args: Any, **kwargs: Any) -> None:
         check_known(type(self), kwargs, known)
-        init(self, *args, **kwargs)
+        if len(args) > 2 and getattr(self, "TWIN", None) and "TWIN" in vars(owner):  # In the order of SB3's class.
+            named = signature(self.TWIN).bind_partial(*args).arguments
+            return checked(self, **named, **kwargs)
+        self._passed = set(kwargs)
+        return init(self, *args, **kwargs)
 
     return checked
 
@@ -85,5 +91,5 @@ def with_arguments(kind: Class) -> Class:
     agent._own_doc = cleandoc(kind.__doc__ or "")
     dataclass(agent, eq=False, repr=False, match_args=False)
     known = [*argument_names(agent), "_init_setup_model"]
-    agent.__init__, agent.__doc__ = _refusing_unknown(agent.__init__, known), _describe(agent)
+    agent.__init__, agent.__doc__ = _refusing_unknown(agent, known), _describe(agent)
     return kind

@@ -6,11 +6,11 @@ from inspect import signature
 from types import SimpleNamespace
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from stable_baselines3.common import evaluation
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_ext.common.grid_vec_env import as_vec_env
 from sb3_ext.common.masks import METHOD
 from sb3_ext.common.stepping import Stepper
 
@@ -56,7 +56,7 @@ def following(env: VecEnv) -> Iterator[None]:
 
 def evaluate_policy(
     model: Any,
-    env: gym.Env | VecEnv,
+    env: Any,
     n_eval_episodes: int = 10,
     deterministic: bool = True,
     render: bool = False,
@@ -66,6 +66,7 @@ def evaluate_policy(
     warn: bool = True,
 ) -> Any:
     """SB3's `evaluate_policy`, under the env's action masks, for any model whose `predict` takes `action_masks`."""
+    env = as_vec_env(env)
     envs = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
     options = n_eval_episodes, deterministic, render, callback, reward_threshold, return_episode_rewards, warn
     if not getattr(model, "use_masks", METHOD in signature(model.predict).parameters):

@@ -13,16 +13,45 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_ext.common.checks import FORMAT_VERSION, check_format
+from sb3_ext.common.vector_env import GymVecEnv
 
 #: Pickles name classes by module path. These are the paths in format 1 that have moved since.
 MOVED_MODULES = {"sb3_ext.imitation.demonstrations": "sb3_ext.data.demonstrations"}
 #: What a model of format 1, or one of SB3's own, did where its file is silent.
 FORMAT_1_SETTINGS = {"auto_scale": False, "huber_delta": 1.0, "use_rms_prop": False}
+TWINS = "PPO", "MaskablePPO", "A2C", "TRPO", "DQN"
+DQN_FAMILY = "Rainbow", "DoubleDQN", "DuelingDQN", "PrioritizedDQN", "C51", "NoisyDQN"
+#: An attribute that tells an algorithm's files from those of all after it.
+SB3_MARKS = {
+    "clip_range": "PPO",
+    "line_search_max_iter": "TRPO",
+    "vf_coef": "A2C",
+    "n_quantiles": "QRDQN",
+    "exploration_fraction": "DQN",
+    "n_delta": "ARS",
+    "top_quantiles_to_drop_per_net": "TQC",
+    "target_policy_noise": "TD3",
+    "policy_delay": "CrossQ",
+    "target_entropy": "SAC",
+}
+OUR_MARKS = {
+    "retrace_lambda": "Retrace",
+    "pretrain_steps": "DQfD",
+    "dueling": "Rainbow",
+    "n_workers": "A3C",
+    "replay_ratio": "ACER",
+    "replay_episodes": "OffPolicyREINFORCE",
+    "baseline": "REINFORCE",
+    "dual_learning_rate": "LagrangianPG",
+    "solver": "NPG",
+    "advantage": "ActorCritic",
+}
 
 
 def alias_moved_modules() -> None:
@@ -44,12 +73,53 @@ def stored_settings(path: Any) -> dict[str, Any]:
     return stored
 
 
+def _module_of(stored: dict[str, Any], name: str) -> str:
+    """SB3 writes a class's attributes out as text, beside its pickle."""
+    return (stored.get(name) or {}).get("__module__", "")
+
+
+def algorithm_of(stored: dict[str, Any]) -> str | None:
+    """The name of the class that wrote a file. SB3 does not store it, and nor did format 1."""
+    if "_algorithm" in stored:
+        return stored["_algorithm"]
+    for word in ("maskable", "recurrent"):
+        if f"sb3_contrib.common.{word}" in _module_of(stored, "policy_class") + _module_of(
+            stored, "rollout_buffer_class"
+        ):
+            return f"{word.title()}PPO"
+    marks = OUR_MARKS if "format_version" in stored else SB3_MARKS
+    name = next((name for key, name in marks.items() if key in stored), None)
+    return "DDPG" if name == "TD3" and stored["policy_delay"] == 1 and not stored["target_noise_clip"] else name
+
+
+def check_algorithm(kind: Any, stored: dict[str, Any]) -> None:
+    """Our own agents may take over each other's files, and any of the DQN family may take over a DQN's."""
+    name, bases = algorithm_of(stored), [base.__name__ for base in kind.__mro__]
+    ours = "format_version" in stored and name not in TWINS
+    if name in bases or (name == "MaskablePPO" and "PPO" in bases) or (ours and kind.TWIN is None):
+        return
+    if "DQN" in bases and ours and name in DQN_FAMILY:
+        return
+    home = (
+        "sb3_ext" if ours or name in TWINS else "stable_baselines3" if name in ("SAC", "TD3", "DDPG") else "sb3_contrib"
+    )
+    name = "PPO" if name == "MaskablePPO" else name
+    cure = f"Open it with {home}.{name}.load." if name else "Open it with the class that saved it."
+    raise ValueError(f"This file does not hold a model of {kind.__name__}. {cure}")
+
+
 def migrated(stored: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
     """The attributes to set over those that a file holds."""
     if stored.get("format_version", 1) == FORMAT_VERSION:
         return {}
     settings = {name: value for name, value in FORMAT_1_SETTINGS.items() if name in arguments and name not in stored}
-    return settings | {"use_masks": stored.get("_last_masks") is not None, "_mask_memory": None, "_policy_defaults": {}}
+    masked = stored.get("_last_masks") is not None or algorithm_of(stored) == "MaskablePPO"
+    for kind in ("rollout", "replay"):  # SB3 stores the class that it chose, though the user named none.
+        if _module_of(stored, f"{kind}_buffer_class").endswith(("3.common.buffers", "maskable.buffers")):
+            settings |= {f"{kind}_buffer_class": None, f"{kind}_buffer_kwargs": None}
+    if "line_search_max_iter" in stored:
+        settings["max_grad_norm"] = None
+    return settings | {"use_masks": masked, "_mask_memory": None, "_policy_defaults": {}}
 
 
 def _comparable(value: Any) -> Any:
@@ -70,8 +140,9 @@ def check_policy_kwargs(given: dict[str, Any] | None, stored: dict[str, Any], ve
 def _generators(env: VecEnv | None) -> list[np.random.Generator]:
     """Those in this process. Others might not answer by the time that a model is saved."""
     base: Any = None if env is None else env.unwrapped
-    owners = base.envs if isinstance(base, DummyVecEnv) else [vars(base)["vector"]] if hasattr(base, "vector") else []
-    return [owner.np_random for owner in owners if hasattr(owner, "np_random")]
+    base = getattr(base.vector, "unwrapped", None) if isinstance(base, GymVecEnv) else base
+    owners = base.envs if isinstance(base, DummyVecEnv | SyncVectorEnv) else [base]
+    return [one.np_random for one in owners if not isinstance(one, AsyncVectorEnv) and hasattr(one, "np_random")]
 
 
 class Streams:

@@ -9,13 +9,14 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_ext.common.masks import KEY, METHOD, as_masks, choice_sizes, has_mask_key, masks_in
 from sb3_ext.common.sb3_internals import FINAL_MASK, Results, exact_stepping
+from sb3_ext.common.vector_env import GymVecEnv
 from tabular_envs import FiniteMDPEnv, GridEnv
 
 
 def _mask_method(env: VecEnv) -> Callable[[], Any] | None:
     if callable(own := getattr(env, METHOD, None)):
         return own
-    if not env.has_attr(METHOD):
+    if isinstance(env.unwrapped, GymVecEnv) or not env.has_attr(METHOD):
         return None
     # Our own envs always have the method, even if their model allows everything.
     if not isinstance(env.unwrapped, SubprocVecEnv) or env.has_attr("checked_state"):
@@ -36,7 +37,11 @@ class Stepper:
         self._sizes = choice_sizes(env.action_space) if use_masks else []
         self._method = _mask_method(env) if self._sizes else None
         self._step = exact_stepping(env, METHOD if self._method and self._base.has_attr(METHOD) else None)
+        self._vector: Any = self._base if isinstance(self._base, GymVecEnv) else None
+        self._step = env.step if env is self._vector else self._step
         self._in_infos = False
+        #: True for the envs whose last step only reset them; None if there were none.
+        self.fillers: np.ndarray | None = None
         self.observations: Any = None
         #: `[n_envs, width]`, of the present states; None if the env has no masks.
         self.masks: np.ndarray | None = None
@@ -52,12 +57,15 @@ class Stepper:
     def begin(self, observations: Any, last_masks: np.ndarray | None = None) -> None:
         """:param last_masks: those of a run that is being resumed, when the infos of the last reset are out of date."""
         resets = self._base.reset_infos
-        self.observations, self._in_infos = observations, bool(self._sizes) and not self._method and KEY in resets[0]
+        self._in_infos = bool(self._sizes) and not (self._method or self._vector) and KEY in resets[0]
+        self.observations = observations
         self.masks = last_masks if self._in_infos and last_masks is not None else self._read(resets)
 
     def _read(self, infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
         if self._method is not None:
             return as_masks(self._method(), self.env.num_envs, self._sizes)
+        if self._sizes and self._vector is not None and self._vector.masks is not None:
+            return as_masks(self._vector.masks, self.env.num_envs, self._sizes)
         if self._in_infos:
             return as_masks([self._from_info(info) for info in infos], self.env.num_envs, self._sizes)
         if self._sizes and has_mask_key(self.env.observation_space):
@@ -83,13 +91,17 @@ class Stepper:
 
     def step(self, actions: np.ndarray) -> Results:
         self.observations, _, dones, infos = results = self._step(actions)
+        if self._vector is not None:
+            self.fillers = self._vector.fillers
         if self.masks is None:
             if self._sizes and KEY in infos[0]:
                 self._from_info(infos[0])
             return results
         ended, resets = dones.nonzero()[0].tolist(), self._base.reset_infos
-        present = [resets[index] if done else infos[index] for index, done in enumerate(dones)] if ended else infos
-        self.masks = masks = self._read(present)
+        restarted = ended and self._in_infos
+        self.masks = masks = self._read(
+            [resets[i] if done else infos[i] for i, done in enumerate(dones)] if restarted else infos
+        )
         assert masks is not None
         self.reached_masks, self.reached_known = masks.copy() if ended else masks, np.ones(len(dones), bool)
         for index in ended:

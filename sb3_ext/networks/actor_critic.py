@@ -37,15 +37,38 @@ class MultiInputPolicy(WithUnits, policies.MultiInputActorCriticPolicy):
 POLICIES: dict[str, type[BasePolicy]] = {kind.__name__: kind for kind in (MlpPolicy, CnnPolicy, MultiInputPolicy)}
 
 
+_DISTRIBUTIONS: dict[type, type[Distribution]] = {
+    sb3.CategoricalDistribution: Categorical,
+    sb3.MultiCategoricalDistribution: MultiCategorical,
+    sb3.BernoulliDistribution: Bernoulli,
+    sb3.DiagGaussianDistribution: Gaussian,
+    sb3.StateDependentNoiseDistribution: Gaussian,
+}
+
+
+def unmasked_class(policy_class: type[BasePolicy]) -> type[BasePolicy]:
+    """`MaskablePPO`'s policies have the weights of the usual ones, and here the agent applies the masks."""
+    if policy_class.__module__ != "sb3_contrib.common.maskable.policies":
+        return policy_class
+    return next((kind for name, kind in POLICIES.items() if name[:-6] in policy_class.__name__), MlpPolicy)
+
+
+def has_own_distribution(policy: ActorCriticPolicy) -> bool:
+    holder = getattr(policy, "action_dist", None)
+    return (
+        type(holder) not in _DISTRIBUTIONS
+        or policy.squash_output
+        or bool(overridden(holder, ["sample", "mode", "get_actions", "get_noise", "log_prob", "entropy"]))
+    )
+
+
 def _action_distribution(policy: ActorCriticPolicy) -> Distribution:
+    if has_own_distribution(policy):
+        raise ValueError("The policy's action_dist must be SB3's own for its action space, without squash_output")
     holder = policy.action_dist
-    if not overridden(holder, ["sample", "mode", "get_actions", "log_prob", "entropy"]):
-        if type(holder) is sb3.MultiCategoricalDistribution:
-            return MultiCategorical(np.ravel(holder.action_dims).tolist())
-        ours = {sb3.CategoricalDistribution: Categorical, sb3.DiagGaussianDistribution: Gaussian}
-        if kind := (ours | {sb3.BernoulliDistribution: Bernoulli}).get(type(holder)):
-            return kind()
-    raise ValueError(f"The policy's action_dist must be SB3's own for its action space, not {type(holder).__name__}")
+    if isinstance(holder, sb3.MultiCategoricalDistribution):
+        return MultiCategorical(np.ravel(holder.action_dims).tolist())
+    return _DISTRIBUTIONS[type(holder)]()
 
 
 def _outputs_of(policy: ActorCriticPolicy, holder: sb3.Distribution) -> th.Tensor:
@@ -71,7 +94,7 @@ def _is_stock(policy: ActorCriticPolicy) -> bool:
     methods = "get_distribution", "predict_values", "extract_features", "_get_action_dist_from_latent"
     trunk = policy.mlp_extractor
     return (
-        not (overridden(policy, methods) or overridden(policy.action_dist, ["proba_distribution"]))
+        not (overridden(policy, methods) or overridden(policy.action_dist, ["proba_distribution", "get_std"]))
         and not overridden(trunk, ["forward", "forward_actor", "forward_critic"])
         and not any(hook_tables([trunk]))
     )
@@ -135,7 +158,8 @@ class Actor:
         extractor, fast = policy.pi_features_extractor, None
         if _is_stock(policy) and not wakes_torch_threads(policy):
             stack = [policy.mlp_extractor.policy_net, policy.action_net]
-            fast = derive(policy, extractor, stack, self.parameters, getattr(policy, "log_std", None))
+            noise = policy.action_dist if policy.use_sde else None
+            fast = derive(policy, extractor, stack, self.parameters, getattr(policy, "log_std", None), noise)
         forward = partial(_distribution_outputs, policy)
         self.network: Network = fast or TorchNetwork(policy, forward, self.parameters, train_mode=False)
         #: The modules that it depends on.
@@ -145,12 +169,14 @@ class Actor:
         self._box = space if isinstance(space := policy.action_space, spaces.Box) else None
         self._transform = units.action_transform.cpu().numpy() if units and self._box else None
 
+    def bypassed(self, observations: Observations | None = None) -> list[str]:
+        if self._lost or not self._doubtful:
+            return self._lost
+        tensors = _examples(self.policy) if observations is None else as_tensors(observations, self.policy.device)
+        return [] if _is_consistent(self.policy, tensors) else self._doubtful
+
     def check_nothing_is_bypassed(self, observations: Observations | None = None) -> None:
-        names, policy = self._lost, self.policy
-        if self._doubtful and not names:
-            tensors = _examples(policy) if observations is None else as_tensors(observations, policy.device)
-            names = [] if _is_consistent(policy, tensors) else self._doubtful
-        if names:
+        if names := self.bypassed(observations):
             raise ValueError(
                 f"This agent learns through the policy's get_distribution and predict_values, so its "
                 f"{' and '.join(names)} would have no effect. Put the change in those two, or in a layer."
@@ -159,6 +185,18 @@ class Actor:
     def __call__(self, observations: Observations, masks: np.ndarray | None = None) -> np.ndarray:
         outputs = self.network(observations)
         return outputs if masks is None else self.distribution.masked(outputs, masks)
+
+    def sample(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
+        if not self.policy.use_sde:
+            return self.distribution.sample(self(observations, masks))
+        holder: Any = self.policy.action_dist
+        tape: Any = self.network.record(observations)
+        features = tape.last_inputs if isinstance(self.network, NumpyNetwork) else holder._latent_sde.cpu().numpy()
+        if 1 < len(features) == len(holder.exploration_matrices):
+            noise = np.einsum("nf,nfa->na", features, holder.exploration_matrices.detach().cpu().numpy())
+        else:
+            noise = features.dot(holder.exploration_mat.detach().cpu().numpy())
+        return self.distribution.mode(tape.outputs) + noise / self.action_scale
 
     def record(self, observations: Observations, masks: np.ndarray | None = None) -> Tape:
         tape = self.network.record(observations)
@@ -198,8 +236,9 @@ class Actor:
             if masks is not None:
                 raise ValueError("The policy's own predict or _predict knows no masks. Override get_distribution.")
             return self.policy.predict(observations, deterministic=deterministic)[0]
-        choose = self.distribution.mode if deterministic else self.distribution.sample
-        return self.for_env(choose(self(observations, masks)))
+        if deterministic:
+            return self.for_env(self.distribution.mode(self(observations, masks)))
+        return self.for_env(self.sample(observations, masks))
 
     def probabilities(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
         if not isinstance(self.distribution, Categorical):
@@ -260,7 +299,7 @@ class JointTape:
                 parts = _distribution_outputs(policy, tensors), _values(policy, tensors)
             self._tapes = [TorchTape(th.cat(parts, dim=1), *self.vectors)]
             outputs, self.values = self._tapes[0].outputs[:, :-1], self._tapes[0].outputs[:, -1]
-        self.outputs = actor.distribution.masked(outputs, masks)
+        self.distribution, self.outputs = actor.distribution, actor.distribution.masked(outputs, masks)
 
     def backward(self, output_gradient: np.ndarray, value_gradient: np.ndarray) -> None:
         if len(self._tapes) == 1:

@@ -152,6 +152,15 @@ def _has_foreign_hooks(modules: Iterable[nn.Module]) -> bool:
     return not all(hook_owner(hook, Units.standardize) or hook_owner(hook, Units.unscale) for hook in hooks)
 
 
+def is_quicker_on_cpu(space: spaces.Space, policy_kwargs: dict[str, Any]) -> bool:
+    """For a small MLP, launching a GPU's kernels takes longer than the fast path's whole work."""
+    layers = policy_kwargs.get("net_arch") or []
+    widths = [width for part in layers.values() for width in part] if isinstance(layers, dict) else layers
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    small = all(len(part.shape or ()) < 3 and math.prod(part.shape or ()) <= 2048 for part in parts)
+    return small and all(isinstance(width, int) and width <= 512 for width in widths)
+
+
 def wakes_torch_threads(policy: BasePolicy) -> bool:
     """Whether updates will give torch enough work to share out. All networks of such a policy should use autograd.
 
@@ -169,11 +178,14 @@ def derive(
     stack: Sequence[nn.Module],
     parameters: ParameterVector,
     log_std: nn.Parameter | None = None,
+    noise: Any = None,
 ) -> NumpyNetwork | None:
     """The NumPy form of `stack` applied to the features that `extractor` takes from an observation, or None.
 
     The caller vouches that this is what `owner` computes. An extractor outside `parameters` is not differentiated.
     Values stay in scaled units.
+
+    :param noise: the policy's `StateDependentNoiseDistribution`, if it has one.
     """
     parts = [part for root in (extractor, *stack) for part in root.modules()]
     if _has_foreign_hooks([owner, *parts]) or any(overridden(part, ["forward", "_conv_forward"]) for part in parts):
@@ -190,7 +202,12 @@ def derive(
     front, back = _layers(trunk, None if borrowed else parameters, not trunk), _layers(stack, parameters, True)
     if front is None or not back or not isinstance((back if borrowed else front + back)[0], numpy_layers.Weighted):
         return None
-    if log_std is not None:
+    if log_std is not None and noise is not None:
+        plain = noise.full_std and not (noise.use_expln or noise.learn_features) and log_std.requires_grad
+        if not plain or type(back[-1]) is not numpy_layers.Linear:
+            return None
+        back[-1] = numpy_layers.StateDependentStd(back[-1], log_std, noise.epsilon, parameters)
+    elif log_std is not None:
         back.append(numpy_layers.AppendLogStd(log_std, parameters))
     if borrowed:
         return NumpyNetwork(NumpyNetwork(encode, front, parameters), back, parameters)

@@ -279,3 +279,42 @@ class AppendLogStd(Layer):
     ) -> np.ndarray:
         assert change is not None
         return self._append(change, 0.0 if self.span is None else direction[self.span])
+
+
+class StateDependentStd(Weighted):
+    """gSDE's last layer: the means, then log σ = ½·log(inputs²·exp(2·log_std) + ε). σ does not train the inputs."""
+
+    def __init__(self, means: Linear, log_std: nn.Parameter, epsilon: float, parameters: ParameterVector) -> None:
+        self.means, self.epsilon, self.size = means, epsilon, log_std.shape[1]
+        self.log_std, self.gradient = log_std.detach().numpy(), parameters.gradient_of(log_std)
+        self.span = parameters.span_of(log_std)
+
+    def _apply(self, inputs: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+        return self.means._apply(inputs, weight, bias)
+
+    def _terms(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        squares, spreads = inputs * inputs, np.exp(2 * self.log_std)
+        return squares, spreads, squares.dot(spreads) + self.epsilon
+
+    def forward(self, inputs: np.ndarray) -> np.ndarray:
+        return np.concatenate([self.means.forward(inputs), 0.5 * np.log(self._terms(inputs)[2])], axis=1)
+
+    def input_gradient(self, inputs: np.ndarray, outputs: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return gradient[:, : self.size].dot(self.means.weight)
+
+    def store_weight_gradient(self, inputs: np.ndarray, gradient: np.ndarray) -> None:
+        self.means.store_weight_gradient(inputs, gradient[:, : self.size].copy())
+        squares, spreads, variances = self._terms(inputs)
+        self.gradient[:] = spreads * squares.T.dot(gradient[:, self.size :] / variances)
+
+    def squared_gradient_norms(self, inputs: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        squares, spreads, variances = self._terms(inputs)
+        of_log_std = ((squares**2).dot(spreads**2) * (gradient[:, self.size :] / variances) ** 2).sum(1)
+        return self.means.squared_gradient_norms(inputs, gradient[:, : self.size]) + of_log_std
+
+    def push_forward(
+        self, inputs: np.ndarray, outputs: np.ndarray, change: np.ndarray | None, direction: np.ndarray
+    ) -> np.ndarray:
+        squares, spreads, variances = self._terms(inputs)
+        of_log_std = squares.dot(spreads * direction[self.span].reshape(spreads.shape)) / variances
+        return np.hstack([self.means.push_forward(inputs, outputs, change, direction), of_log_std])

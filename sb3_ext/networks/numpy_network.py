@@ -21,6 +21,10 @@ class NumpyTape(Tape):
             self._steps.append((layer, inputs, features))
         self.outputs = features
 
+    @property
+    def last_inputs(self) -> np.ndarray:
+        return self._steps[-1][1]
+
     def backward(self, output_gradient: np.ndarray, to_inputs: bool = False) -> Any:
         """With `to_inputs`, also returns the gradient in the inputs."""
         gradient = np.ascontiguousarray(output_gradient, np.float32).reshape(self.outputs.shape)

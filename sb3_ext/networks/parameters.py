@@ -78,6 +78,12 @@ class ParameterVector:
     def copy_of_gradient(self) -> np.ndarray:
         return self.gradient.copy() if self.on_cpu else self.gradient.cpu().numpy()
 
+    def copy_of_values(self) -> np.ndarray:
+        return self.values.copy() if self.on_cpu else self.values.cpu().numpy()
+
+    def set_values(self, values: np.ndarray) -> None:
+        self.values[:] = self._native(values)
+
     def set_gradient(self, gradient: np.ndarray) -> None:
         self.gradient[:] = self._native(gradient)
 

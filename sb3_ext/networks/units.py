@@ -97,7 +97,7 @@ class Units(nn.Module):
         self.returns = Moments(1)
         self.register_buffer("scale", th.ones(()))
         transform = np.zeros((2, 0))
-        if isinstance(actions, spaces.Box):
+        if isinstance(actions, spaces.Box) and not policy.squash_output:
             low, high = actions.low.ravel().astype(np.float64), actions.high.ravel().astype(np.float64)
             # Bounds such as the largest float say nothing of the size of an action.
             real, nominal = (low < high) & (high - low < 1e15), [np.clip(0, low, high), np.ones(len(low))]
@@ -197,10 +197,27 @@ class WithUnits(BasePolicy):
             if type(head := getattr(self, "value_net", None)) is nn.Linear:
                 # Until a reward comes there is nothing to learn, and a random critic would teach noise.
                 nn.init.zeros_(head.weight)
+            if getattr(self, "use_sde", False):
+                self.reset_noise()
+
+    @property
+    def _scales_actions(self) -> bool:
+        return self.units is not None and self.units.action_transform.numel() > 0
+
+    def reset_noise(self, n_envs: int = 1) -> None:
+        super().reset_noise(n_envs)  # type: ignore[misc]
+        if self._scales_actions:
+            holder: Any = self.action_dist
+            radius = self.units.action_transform[1]  # type: ignore[union-attr]
+            holder.exploration_mat, holder.exploration_matrices = (
+                holder.exploration_mat * radius,
+                holder.exploration_matrices * radius,
+            )
 
     def _get_action_dist_from_latent(self, latent_pi: th.Tensor) -> Any:
         holder = super()._get_action_dist_from_latent(latent_pi)  # type: ignore[misc]
-        if self.units is not None and isinstance(scaled := holder.distribution, th.distributions.Normal):
+        if self._scales_actions and isinstance(scaled := holder.distribution, th.distributions.Normal):
+            assert self.units is not None
             center, radius = self.units.action_transform
             holder.distribution = th.distributions.Normal(center + radius * scaled.loc, radius * scaled.scale)
         return holder

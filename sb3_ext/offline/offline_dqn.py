@@ -64,6 +64,8 @@ class OfflineDQN(ValueBasedAlgorithm):
     set_env, held_out_loss = feeding.set_env, on_log.held_out_loss
     _prepare_buffer, _setup_learn = on_log.prepare_buffer, on_log.setup_learn  # type: ignore[assignment]
 
+    NEEDS_WINDOWS = True
+
     def __post_init__(self, _init_setup_model: bool) -> None:
         given: Any = policies.SB3_POLICIES.get(self.policy, self.policy)
         self.policy = given.__name__ if given in policies.POLICIES.values() else given

@@ -78,7 +78,7 @@ class ACER(Agent, OffPolicyAlgorithm):
     SB3_BASE, ACTION_SPACES, LOG_INTERVAL = OffPolicyAlgorithm, (spaces.Discrete,), 4
     BUILT_IN, UNUSED_HOOKS = ("auto_scale", "buffer_size"), off_policy.UNUSED_HOOKS
     # A segment is every `n_envs`-th slot, so no step may be left out.
-    KEEPS_EVERY_STEP = True
+    KEEPS_EVERY_STEP = NEEDS_WINDOWS = True
     _advance, _on_env_reset, _step_locals = off_policy.advance, off_policy.on_env_reset, off_policy.step_locals
     _store_step, _check_final = off_policy.store_step, off_policy.check_final
     save_replay_buffer, load_replay_buffer = off_policy.save_replay_buffer, off_policy.load_replay_buffer
@@ -164,8 +164,12 @@ class ACER(Agent, OffPolicyAlgorithm):
             self._update_on(self._segments(firsts, size))
 
     def _segments(self, firsts: np.ndarray, size: int) -> np.ndarray:
-        """The `n_steps` slots from each first one. An env's steps lie `n_envs` slots apart."""
-        return (firsts[..., None] + np.arange(self.n_steps) * self.n_envs) % size
+        """The `n_steps` slots from each first one. An env's steps lie `n_envs` apart, but for filler steps."""
+        segments = (firsts[..., None] + np.arange(self.n_steps) * self.n_envs) % size
+        for step in range(1, self.n_steps) if getattr(self.env, "has_filler_steps", False) else ():
+            successors = self.replay_buffer.storage.steps["successor"][before := segments[..., step - 1]]
+            segments[..., step] = np.where(successors < 0, (before + self.n_envs) % size, successors)
+        return segments
 
     def _update_on(self, batches: Iterable[np.ndarray]) -> None:
         self._update_learning_rate(self.policy.optimizer)

@@ -25,18 +25,36 @@ ADVANTAGES = ("td", "n_step", "return", "q", "advantage")
 
 
 def joint_backward(
-    agent: Any, rollout: Rollout, tape: JointTape, weights: np.ndarray, targets: np.ndarray, extra: NoExtraLoss
+    agent: Any, tape: JointTape, actions: np.ndarray, weights: np.ndarray, errors: np.ndarray, extra: NoExtraLoss
 ) -> None:
-    """The gradient of the mean of −weight·log π − ent_coef·entropy + vf_coef·(V − target)²."""
-    distribution, errors, size = agent._actor.distribution, tape.values - targets, len(rollout)
-    ascent = distribution.score(tape.outputs, rollout.actions) * weights[:, None]
+    """The gradient of the mean of −weight·log π − ent_coef·entropy + vf_coef·error², where error = V − target."""
+    distribution, size = tape.distribution, len(errors)
+    ascent = distribution.score(tape.outputs, actions) * weights[:, None]
     if agent.ent_coef:
         ascent += agent.ent_coef * distribution.entropy_gradient(tape.outputs)
     tape.backward(
         extra.joined("distribution", ascent / -size), extra.joined("values", errors * (2 * agent.vf_coef / size))
     )
-    agent.logger.record("train/value_loss", errors.dot(errors) / size * agent.value_scale**2)
+
+
+def joint_step(
+    agent: Any, rollout: Rollout, tape: JointTape, weights: np.ndarray, targets: np.ndarray, extra: NoExtraLoss
+) -> None:
+    errors = tape.values - targets
+    joint_backward(agent, tape, rollout.actions, weights, errors, extra)
+    extra.descend(agent.policy.optimizer, tape.vectors, agent.max_grad_norm)
+    agent.logger.record("train/value_loss", errors.dot(errors) / len(errors) * agent.value_scale**2)
     agent._log_entropy(tape.outputs)
+
+
+def n_step_update(agent: Any, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
+    """The update of A2C and A3C. Returns the actor's outputs before it, and the advantages."""
+    tape = JointTape(agent._actor, agent._critic, rollout.observations, rollout.masks())
+    advantages, targets = agent._advantages(rollout, agent.gae_lambda, tape.values)
+    joint_step(
+        agent, rollout, tape, advantages, targets, agent._extra(rollout, outputs=tape.outputs, values=tape.values)
+    )
+    return tape.outputs, advantages
 
 
 def rms_prop_kwargs(agent: Any) -> dict[str, Any]:
@@ -54,7 +72,6 @@ class ActorCritic(PolicyGradientAlgorithm):
     :param advantage: the weight. `"td"`: r + γV(s′) − V(s). `"n_step"`: the same up to the end of the rollout.
         `"return"`: G − V(s), from one whole episode an env in place of `n_steps`. `"q"`: a learned Q(s,a).
         `"advantage"`: Q(s,a) − V(s). Q and V learn from the same n-step targets.
-    :param vf_coef: weight of the critic's loss.
     :param use_rms_prop: RMSprop in place of Adam, unless `policy_kwargs` names an optimizer.
     :param rms_prop_eps: its ε.
     :param max_episode_steps: where `"return"` cuts an episode, as if by a time limit.
@@ -74,7 +91,7 @@ class ActorCritic(PolicyGradientAlgorithm):
     max_episode_steps: int = 10_000
 
     LOG_INTERVAL = 100
-    BUILT_IN = "auto_scale", "use_rms_prop", "rms_prop_eps", "_learns_q"
+    BUILT_IN = *PolicyGradientAlgorithm.BUILT_IN, "use_rms_prop", "rms_prop_eps", "_learns_q"
     UNUSED_HOOKS = PolicyGradientAlgorithm.UNUSED_HOOKS | {"_apply_gradients": "train", "_fit_q": "extra_loss"}
     q_net = cast(Any, None)
     q_values = q_critic.q_values
@@ -133,5 +150,4 @@ class ActorCritic(PolicyGradientAlgorithm):
             learned = q_tape.outputs[taken] - (tape.values if self.advantage == "advantage" else 0)
             weights = self._normalized(rollout.edits.get("advantages", learned))
             q_critic.fit_q(self, q_tape, taken, targets, extra)
-        joint_backward(self, rollout, tape, weights, targets, extra)
-        extra.descend(self.policy.optimizer, tape.vectors, self.max_grad_norm)
+        joint_step(self, rollout, tape, weights, targets, extra)

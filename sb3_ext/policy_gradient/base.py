@@ -1,11 +1,13 @@
 """What the on-policy agents share: collecting a rollout, advantages, and the critic."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -16,7 +18,6 @@ from torch import nn
 from sb3_ext.common.agent import Agent
 from sb3_ext.common.arguments import Given, with_arguments
 from sb3_ext.common.checks import (
-    check_choice,
     check_clipping,
     check_count,
     check_memory,
@@ -27,12 +28,14 @@ from sb3_ext.common.checks import (
 from sb3_ext.common.extra_loss import NO_EXTRA_LOSS, NoExtraLoss, actor_extra_loss
 from sb3_ext.common.lazy import Recipes
 from sb3_ext.common.observations import select
-from sb3_ext.networks.actor_critic import critic_network
+from sb3_ext.networks.actor_critic import critic_network, has_own_distribution, unmasked_class
 from sb3_ext.networks.live import live
 from sb3_ext.networks.network import Network
 from sb3_ext.networks.stock import is_stock
 from sb3_ext.networks.torch_network import as_tensors
 from sb3_ext.ops.returns import explained_variance, generalized_advantages
+from sb3_ext.ops.surrogate import standardized
+from sb3_ext.policy_gradient import gsde, sb3_loop
 from sb3_ext.policy_gradient.episodic import EpisodeQuota
 from sb3_ext.policy_gradient.rollout import Rollout, Step, StepBuffer
 
@@ -44,13 +47,14 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
     :param n_steps: steps from each env for an update.
     :param gae_lambda: λ of the generalized advantages; 1 gives the n-step return.
     :param normalize_advantage: give the advantages of a rollout mean 0 and deviation 1.
-    :param rollout_buffer_class: a subclass of `StepBuffer`.
+    :param vf_coef: weight of the critic's loss.
+    :param rollout_buffer_class: a subclass of `StepBuffer`; for `PPO`, `A2C` and `TRPO`, of SB3's `RolloutBuffer`.
     :param rollout_buffer_kwargs: for that class.
-    :param use_sde: must be False, as there is no gSDE.
-    :param sde_sample_freq: must be −1.
+    :param use_sde: explore Box actions with state-dependent noise (gSDE), which is smooth from step to step.
+    :param sde_sample_freq: steps between draws of that noise; −1 draws it once a rollout.
     """
 
-    __slots__ = "_iteration", "_quota"
+    __slots__ = "_iteration", "_quota", "_uses_sb3s_loop"
 
     policy: Given[str | type[ActorCriticPolicy], ActorCriticPolicy]
     learning_rate: Given[float | Schedule | None, Any] = None  # type: ignore[assignment]
@@ -58,12 +62,13 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
     auto_scale: bool = True
     normalize_advantage: bool = True
     max_grad_norm: float | None = None  # type: ignore[assignment]
-    rollout_buffer_class: type[StepBuffer] | None = None
+    rollout_buffer_class: type[RolloutBuffer] | None = None
     rollout_buffer_kwargs: Given[dict[str, Any] | None, Any] = None  # type: ignore[assignment]
     use_sde: bool = False
     sde_sample_freq: int = -1
 
     SB3_BASE = OnPolicyAlgorithm
+    BUILT_IN: ClassVar[tuple[str, ...]] = "auto_scale", "use_sde"
     UNUSED_HOOKS: ClassVar = {"_fill_buffer": "collect_rollouts"}
     #: The buffer's estimates that `_update` reads, so that a user's code may change them.
     EDITABLE: ClassVar[tuple[str, ...]] = "advantages", "returns"
@@ -83,27 +88,29 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         check_number("ent_coef", self.ent_coef, 0)
         check_number("vf_coef", self.vf_coef, 0)
         check_clipping(self.max_grad_norm)
-        check_choice("use_sde", self.use_sde, [False])
-        check_choice("sde_sample_freq", self.sde_sample_freq, [-1])
-        if not issubclass(self.rollout_buffer_class or StepBuffer, StepBuffer):
-            raise ValueError(
-                f"rollout_buffer_class must subclass {StepBuffer}, and {self.rollout_buffer_class} does not"
-            )
+        gsde.check_arguments(self)
+        if not issubclass(self.rollout_buffer_class or StepBuffer, base := RolloutBuffer if self.TWIN else StepBuffer):
+            raise ValueError(f"rollout_buffer_class must subclass {base}, and {self.rollout_buffer_class} does not")
         if self.rollout_buffer_kwargs and self.rollout_buffer_class is None:
             raise ValueError("rollout_buffer_kwargs has no effect without a rollout_buffer_class")
 
     def _check_overrides(self) -> None:
         super()._check_overrides()
-        if is_stock(self, "train"):
+        self._uses_sb3s_loop = sb3_loop.reason(self) is not None
+        if not self._uses_sb3s_loop and (is_stock(self, "train") or not is_stock(self.policy, "forward")):
             self._actor.check_nothing_is_bypassed()
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        shapes = self.n_steps, self.observation_space, self.action_space, self.device, self.n_envs
-        self.rollout_buffer: StepBuffer = (self.rollout_buffer_class or StepBuffer)(
-            *shapes, **self.rollout_buffer_kwargs or {}
-        )
-        self.policy = self._make_policy()
+        kind, discounts = self.rollout_buffer_class or StepBuffer, {"gamma": self.gamma, "gae_lambda": self.gae_lambda}
+        shapes = self.n_steps, self.observation_space, self.action_space, self.device
+        options = ({} if issubclass(kind, StepBuffer) else discounts) | (self.rollout_buffer_kwargs or {})
+        self.rollout_buffer: Any = kind(*shapes, n_envs=self.n_envs, **options)
+        vars(self.rollout_buffer).update(discounts)
+        self.policy_class = unmasked_class(self.policy_class)
+        self.policy = self._make_policy(**gsde.policy_options(self))
+        gsde.draw_noise(self)
+        self._uses_sb3s_loop = False
         self._quota: EpisodeQuota | None = None
         self._maybe_recommend_cpu("MlpPolicy")
 
@@ -127,12 +134,20 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         return super()._setup_learn(*args, **kwargs)
 
     def _on_env_reset(self) -> None:
-        self.rollout_buffer.cut(range(self.n_envs))
+        if isinstance(self.rollout_buffer, StepBuffer):
+            self.rollout_buffer.cut(range(self.n_envs))
 
     def _act(self) -> tuple[np.ndarray, np.ndarray]:
+        if self.use_sde:
+            gsde.draw_noise(self, self.rollout_buffer.pos)
         actor = self._actor
-        actions = actor.distribution.sample(actor(self._last_obs, self._last_masks))
+        actions = actor.sample(self._last_obs, self._last_masks)
         return actions, actor.for_env(actions)
+
+    def _decide(self, batch: Any, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
+        if masks is None and has_own_distribution(self.policy):
+            return self.policy.predict(batch, deterministic=deterministic)[0]
+        return super()._decide(batch, masks, deterministic)
 
     def _shown(self, actions: np.ndarray) -> np.ndarray:
         return self._actor.unscaled(actions) if isinstance(self.action_space, spaces.Box) else actions
@@ -169,6 +184,8 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
                     raise ValueError(f"extra_columns must give {name!r} a name of its own, and one value for each env")
                 step[name] = np.array(column)
         buffer.append(step, new_obs)
+        for index in () if (fillers := self._stepper.fillers) is None else fillers.nonzero()[0].tolist():
+            buffer.drop(index, buffer.pos - 1)
         for index in dones.nonzero()[0].tolist():
             timed_out = infos[index].get("TimeLimit.truncated", False)
             buffer.end_stretch(index, infos[index].get("terminal_observation") if timed_out else None)
@@ -197,6 +214,8 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         return True
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
+        if self._uses_sb3s_loop or not isinstance(rollout_buffer, StepBuffer):
+            return sb3_loop.collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps)
         rollout_buffer.reset()
         self._locals.update(env=env, rollout_buffer=rollout_buffer, n_rollout_steps=n_rollout_steps)
         callback.on_rollout_start()
@@ -223,14 +242,20 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         only_sets_scales = scaler is not None and scaler.is_blank
         if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self.n_steps):
             return False
+        buffer = self.rollout_buffer
+        is_sb3s = getattr(buffer, "is_sb3s", True)
+        if is_sb3s and scaler is not None:
+            sb3_loop.feed_scales(self)
         self._locals["iteration"] = self._iteration = self._iteration + 1
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         if self._log_interval and self._iteration % self._log_interval == 0:
             self.dump_logs(self._iteration)
-        if self.num_timesteps >= self._total_timesteps or not is_stock(self, "train"):
-            self.rollout_buffer.estimate()  # It may be read after the weights have changed.
-        if not only_sets_scales:
-            self.train()
+        own_train = type(self).train is _OWN_TRAIN and "train" not in vars(self)
+        if not is_sb3s and buffer.n_kept and (self.num_timesteps >= self._total_timesteps or not own_train):
+            buffer.estimate()  # It may be read after the weights have changed.
+        if not only_sets_scales and (is_sb3s or buffer.n_kept):
+            with nullcontext() if own_train or not is_stock(self, "train") else sb3_loop.in_scaled_units(self):
+                self.train()
             self._count_updates(1)
         if scaler is not None and scaler.is_due:
             scaler.renew(self.gamma, self._value_layers())
@@ -242,8 +267,11 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         raise NotImplementedError
 
     def train(self) -> None:
+        if getattr(self.rollout_buffer, "is_sb3s", True):
+            return sb3_loop.train(self)
         self._update_learning_rate(self.policy.optimizer)
         rollout, actor = self.rollout_buffer.rollout(), self._actor
+        rollout.edits = self.rollout_buffer.edits(as_stored=self.TWIN is not None)
         actor.check_nothing_is_bypassed(rollout.observations)
         for name in rollout.edits.keys() - self.EDITABLE:
             others = ", ".join(["rewards", *self.EDITABLE])
@@ -257,17 +285,27 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         if isinstance(self.action_space, spaces.Box) and hasattr(self.policy, "log_std"):
             deviations = np.exp(self.policy.log_std.detach().cpu().numpy()) * actor.action_scale
             self.logger.record("train/std", float(deviations.mean()))
+        return None
+
+    def _entropy_loss(self, outputs: np.ndarray) -> float:
+        actor = self._actor
+        return -float(actor.distribution.entropy(outputs).sum()) / len(outputs) - actor.log_volume
 
     def _log_entropy(self, outputs: np.ndarray) -> None:
-        entropy = float(self._actor.distribution.entropy(outputs).sum()) / len(outputs)
-        self.logger.record("train/entropy_loss", -entropy - self._actor.log_volume)
+        self.logger.record("train/entropy_loss", self._entropy_loss(outputs))
+
+    def _old_values(self, rollout: Rollout) -> np.ndarray:
+        return rollout.edits["values"] if "values" in rollout.edits else self._critic(rollout.observations)[:, 0]
+
+    def _old_log_probs(self, rollout: Rollout) -> np.ndarray:
+        if "log_probs" in rollout.edits:
+            return rollout.edits["log_probs"]
+        return self._actor.distribution.log_prob(self._actor(rollout.observations, rollout.masks()), rollout.actions)
 
     def _estimates(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """In the env's units: the values of the states, and of those where a stretch was cut; the log-probabilities."""
-        actor, scale = self._actor, self.value_scale * self.has_critic
-        log_probs = actor.distribution.log_prob(actor(rollout.observations, rollout.masks()), rollout.actions)
-        values = self._critic(rollout.observations)[:, 0]
-        return values * scale, self._final_values(rollout) * scale, log_probs - actor.log_volume
+        scale, log_probs = self.value_scale * self.has_critic, self._old_log_probs(rollout) - self._actor.log_volume
+        return self._old_values(rollout) * scale, self._final_values(rollout) * scale, log_probs
 
     def _final_values(self, rollout: Rollout) -> np.ndarray:
         """`[N]`: V of the state reached where a stretch was cut, and 0 elsewhere."""
@@ -276,21 +314,26 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
             values[rollout.cuts] = self._critic(rollout.cut_observations)[:, 0]
         return values
 
-    def _advantages(
+    def _raw_advantages(
         self, rollout: Rollout, gae_lambda: float, values: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The generalized advantage of each step, normalized if that was asked for, and the critic's target there."""
-        values = (self._critic(rollout.observations)[:, 0] if values is None else values).astype(np.float64)
+        """The generalized advantage of each step, and the critic's target there."""
+        values = (self._old_values(rollout) if values is None else values).astype(np.float64)
         final_values = self._final_values(rollout)
         advantages = generalized_advantages(rollout.rewards, values, final_values, rollout.ends, self.gamma, gae_lambda)
         targets = rollout.edits.get("returns", values + advantages)
         self.logger.record("train/explained_variance", explained_variance(values, targets))
-        return self._normalized(rollout.edits.get("advantages", advantages)), targets
+        return rollout.edits.get("advantages", advantages), targets
+
+    def _advantages(
+        self, rollout: Rollout, gae_lambda: float, values: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        advantages, targets = self._raw_advantages(rollout, gae_lambda, values)
+        return self._normalized(advantages), targets
 
     def _normalized(self, advantages: np.ndarray) -> np.ndarray:
-        if self.normalize_advantage and len(advantages) > 1:
-            return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        return advantages
+        """If that was asked for. SB3 divides by the sample deviation."""
+        return standardized(advantages, int(self.TWIN is not None)) if self.normalize_advantage else advantages
 
     @staticmethod
     def _minibatches(size: int, n_epochs: int, batch_size: int) -> Iterator[np.ndarray]:
@@ -332,4 +375,4 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         self.logger.record("train/value_loss", total / max(n_epochs * len(targets), 1) * self.value_scale**2)
 
 
-_NO_COLUMNS = PolicyGradientAlgorithm.extra_columns
+_NO_COLUMNS, _OWN_TRAIN = PolicyGradientAlgorithm.extra_columns, PolicyGradientAlgorithm.train

@@ -1,5 +1,7 @@
 """Natural policy gradient (Kakade 2001)."""
 
+from typing import Any
+
 import numpy as np
 from scipy.linalg.blas import dsyrk
 from stable_baselines3.common.type_aliases import Schedule
@@ -8,8 +10,9 @@ from stable_baselines3.common.utils import FloatSchedule
 from sb3_ext.common.arguments import with_arguments
 from sb3_ext.common.checks import check_choice, check_count, check_memory, check_number, check_schedule
 from sb3_ext.common.observations import select
-from sb3_ext.networks.network import Observations
+from sb3_ext.networks.network import Observations, Tape
 from sb3_ext.networks.optimizer import DIVERGED
+from sb3_ext.ops.distributions import LinearMap
 from sb3_ext.ops.natural_gradient import conjugate_gradient, exact_solve, kl_normalized_step
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
 from sb3_ext.policy_gradient.rollout import Rollout
@@ -18,10 +21,31 @@ from sb3_ext.policy_gradient.rollout import Rollout
 MAX_EXACT_PARAMETERS = 10_000
 
 
-def _finite(vector: np.ndarray) -> np.ndarray:
+def finite(vector: np.ndarray) -> np.ndarray:
     if not np.isfinite(vector).all():
         raise ValueError(DIVERGED)
     return vector
+
+
+def check_solver(agent: Any) -> None:
+    check_count("batch_size", agent.batch_size)
+    check_count("cg_max_steps", agent.cg_max_steps)
+    check_number("cg_damping", agent.cg_damping, 0)
+    check_count("n_critic_updates", agent.n_critic_updates, 0)
+
+
+def gradient_and_fisher(agent: Any, rollout: Rollout, tape: Tape, weights: np.ndarray) -> tuple[np.ndarray, LinearMap]:
+    """g, the gradient of the mean of weight·log π less `extra_loss`; and the product with the Fisher matrix F."""
+    distribution, extra = agent._actor.distribution, agent._extra(rollout, outputs=tape.outputs)
+    weighted_scores = distribution.score(tape.outputs, rollout.actions) * weights[:, None]
+    tape.backward(extra.joined("distribution", weighted_scores / -len(rollout)))
+    extra.add_to([tape.parameters])
+    output_fisher = distribution.fisher(tape.outputs)
+
+    def fisher(vector: np.ndarray) -> np.ndarray:
+        return tape.pull_back(output_fisher(tape.push_forward(vector))) / len(rollout)
+
+    return finite(-tape.parameters.copy_of_gradient()), fisher
 
 
 @with_arguments
@@ -51,12 +75,9 @@ class NPG(PolicyGradientAlgorithm):
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
-        check_count("batch_size", self.batch_size)
+        check_solver(self)
         check_schedule("target_kl", self.target_kl, above=True)
         check_choice("solver", self.solver, ("cg", "exact"))
-        check_count("cg_max_steps", self.cg_max_steps)
-        check_number("cg_damping", self.cg_damping, 0)
-        check_count("n_critic_updates", self.n_critic_updates, 0)
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -72,22 +93,13 @@ class NPG(PolicyGradientAlgorithm):
         advantages, value_targets = self._advantages(rollout, self.gae_lambda)
         actor, distribution = self._actor, self._actor.distribution
         tape = actor.record(rollout.observations, rollout.masks())
-        old, extra = tape.outputs, self._extra(rollout, outputs=tape.outputs)
-        weighted_scores = distribution.score(old, rollout.actions) * advantages[:, None]
-        tape.backward(extra.joined("distribution", weighted_scores / -len(rollout)))
-        extra.add_to([actor.parameters])
-        gradient = _finite(-actor.parameters.copy_of_gradient())
-        output_fisher = distribution.fisher(old)
-
-        def fisher(vector: np.ndarray) -> np.ndarray:
-            return tape.pull_back(output_fisher(tape.push_forward(vector))) / len(rollout)
-
+        old, (gradient, fisher) = tape.outputs, gradient_and_fisher(self, rollout, tape, advantages)
         if self.solver == "cg":
             direction = conjugate_gradient(fisher, gradient, self.cg_damping, self.cg_max_steps)
         else:
             direction = exact_solve(self._fisher_matrix(rollout.observations, old), gradient, self.cg_damping)
         target_kl = FloatSchedule(self.target_kl)(self._current_progress_remaining)
-        actor.parameters.move(_finite(kl_normalized_step(fisher, direction, target_kl)))
+        actor.parameters.move(finite(kl_normalized_step(fisher, direction, target_kl)))
 
         new = actor(rollout.observations, rollout.masks())
         ratios = np.exp(distribution.log_prob(new, rollout.actions) - distribution.log_prob(old, rollout.actions))

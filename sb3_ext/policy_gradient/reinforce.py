@@ -41,7 +41,7 @@ class REINFORCE(PolicyGradientAlgorithm):
     ent_coef: float = 0.0
     max_episode_steps: int = 10_000
 
-    BUILT_IN = "auto_scale", "learn_std"
+    BUILT_IN = *PolicyGradientAlgorithm.BUILT_IN, "learn_std"
     EDITABLE = ()
     UNUSED_HOOKS: ClassVar = PolicyGradientAlgorithm.UNUSED_HOOKS | dict.fromkeys(
         ["_rewards", "_weights", "_fit_baseline", "_ascend", "_episode_gradients", "_step_baselines"], "train"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
 
@@ -16,7 +16,7 @@ from sb3_ext.networks.network import Observations
 from sb3_ext.networks.torch_network import as_tensors
 from sb3_ext.ops.returns import generalized_advantages
 
-_ESTIMATES = "values", "log_probs", "advantages", "returns"
+ESTIMATES = "values", "log_probs", "advantages", "returns"
 
 
 class Step(NamedTuple):
@@ -37,7 +37,7 @@ class Rollout:
     :param cuts: the steps at which a stretch ends though its episode did not terminate.
     :param cut_observations: the states that those steps reached.
     :param columns: `action_masks` if the env has them, and the user's own columns.
-    :param edits: those of the buffer's estimates that a user's code has changed.
+    :param edits: those of the buffer's estimates that the update must take as they stand.
     """
 
     observations: Observations
@@ -93,19 +93,32 @@ class StepBuffer(RolloutBuffer):
 
     From `on_rollout_end` on it has SB3's `[steps, n_envs, ...]` arrays in the env's units, and any extra columns.
     `values`, `log_probs`, `advantages` and `returns` are worked out when first read.
+
+    A rollout that is filled through SB3's `add` instead is held, and read, by SB3's own code.
     """
 
     #: The names that no extra column may have.
-    TAKEN = frozenset([*_ESTIMATES, *dir(RolloutBuffer), "action_masks", "distribution", "q_values", "pos", "full"])
+    TAKEN = frozenset([*ESTIMATES, *dir(RolloutBuffer), "action_masks", "distribution", "q_values", "pos", "full"])
 
     def __init__(self, buffer_size: int, observation_space: Any, action_space: Any, device: Any, n_envs: int) -> None:
         self.observation_space, self.action_space, self.n_envs = observation_space, action_space, n_envs
         self.obs_shape, self.action_dim = get_obs_shape(observation_space), get_action_dim(action_space)  # type: ignore[assignment]
         self.buffer_size, self.device, self._names = buffer_size, device, []  # type: ignore[var-annotated]
+        self._sb3: Any = DictRolloutBuffer if isinstance(observation_space, spaces.Dict) else RolloutBuffer
         self.reset()
 
+    def add(self, *args: Any, **kwargs: Any) -> None:
+        if not self.is_sb3s:
+            self._sb3.reset(self)
+            self.is_sb3s, self._names = True, ["observations", "actions", "rewards", "episode_starts"]
+        self._sb3.add(self, *args, **kwargs)
+
+    def _get_samples(self, *args: Any, **kwargs: Any) -> Any:
+        return self._sb3._get_samples(self, *args, **kwargs)
+
     def reset(self) -> None:
-        for name in (*_ESTIMATES, *self._names):
+        self.is_sb3s = False
+        for name in (*ESTIMATES, *self._names):
             vars(self).pop(name, None)
         self._steps: list[dict[str, Any]] = []
         self._endings: dict[tuple[int, int], Any] = {}
@@ -152,6 +165,7 @@ class StepBuffer(RolloutBuffer):
             kept[env_index, start:stop] = False
         #: Of the steps that count, in order of episode.
         self._places = kept.nonzero()[::-1]
+        self.n_kept = len(self._places[0])
         rows = kept.cumsum().reshape(kept.shape) - 1
         self._ends = {int(rows[place]): reached for place, reached in self._endings.items() if kept[place]}
 
@@ -164,12 +178,21 @@ class StepBuffer(RolloutBuffer):
             return {key: shaped(part, space[key]) for key, part in self.observations.items()}
         return shaped(self.observations, space)
 
+    def _scaled(self, name: str) -> np.ndarray:
+        flat = np.reshape(getattr(self, name), self.rewards.shape)[self._places].astype(float)
+        return flat + self._agent._actor.log_volume if name == "log_probs" else flat / self._agent.value_scale
+
+    def edits(self, as_stored: bool) -> dict[str, np.ndarray]:
+        """The estimates that a user's code has changed. With `as_stored`, all of them if any was ever read or set."""
+        known = [name for name in ESTIMATES if name in vars(self)]
+        changed = [name for name in known if not np.array_equal(vars(self)[name], self._as_estimated.get(name, ()))]
+        return {name: self._scaled(name) for name in (ESTIMATES if as_stored and known else changed)}
+
     def rollout(self) -> Rollout:
         places, scale, actions = self._places, self._agent.value_scale, self.actions[self._places]
         ends = np.zeros(len(actions), bool)
         ends[list(self._ends)] = True
         cuts = {row: reached for row, reached in self._ends.items() if reached is not None}
-        estimates = {name: vars(self)[name] for name in _ESTIMATES if name in vars(self)}
         return Rollout(
             self._observations(),
             actions[:, 0] if isinstance(self.action_space, spaces.Discrete) else self._agent._actor.scaled(actions),
@@ -178,11 +201,6 @@ class StepBuffer(RolloutBuffer):
             np.array(list(cuts), np.int64),
             join(list(cuts.values())) if cuts else None,
             {name: vars(self)[name][places] for name in self._names[4:]},
-            {
-                name: np.reshape(array, self.rewards.shape)[places].astype(float) / scale
-                for name, array in estimates.items()
-                if not np.array_equal(array, self._as_estimated.get(name))  # type: ignore[arg-type]
-            },
         )
 
     def _keep(self, **estimates: np.ndarray) -> None:
@@ -193,12 +211,12 @@ class StepBuffer(RolloutBuffer):
 
     def estimate(self) -> None:
         """Work out what depends on the weights, before they change."""
-        if self._final_values is None:
+        if self._final_values is None and not self.is_sb3s:
             values, self._final_values, log_probs = self._agent._estimates(self.rollout())
             self._keep(values=values, log_probs=log_probs)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _ESTIMATES or not vars(self).get("full"):
+        if name not in ESTIMATES or not vars(self).get("full"):
             late = " Its arrays exist from on_rollout_end on." if not vars(self).get("full") else ""
             raise AttributeError(f"The rollout buffer has no {name}.{late}")
         self.estimate()
@@ -211,7 +229,9 @@ class StepBuffer(RolloutBuffer):
 
     def compute_returns_and_advantage(self, last_values: Any = None, dones: Any = None) -> None:
         """From the present `rewards`, when they are next read. The buffer knows how each episode ended."""
-        for name in ("advantages", "returns"):
+        if self.is_sb3s:
+            self._sb3.compute_returns_and_advantage(self, last_values, dones)
+        for name in () if self.is_sb3s else ("advantages", "returns"):
             vars(self).pop(name, None)
 
     def get(self, batch_size: int | None = None, with_masks: bool = False) -> Iterator[Any]:  # type: ignore[override]
@@ -219,6 +239,9 @@ class StepBuffer(RolloutBuffer):
 
         :param with_masks: says that the caller applies `action_masks`, under which `old_log_prob` was taken.
         """
+        if self.is_sb3s:
+            yield from self._sb3.get(self, batch_size)
+            return
         if "action_masks" in self._names and not with_masks:
             raise ValueError(
                 "These actions were drawn under masks, which policy.evaluate_actions does not know. Call "
@@ -229,7 +252,7 @@ class StepBuffer(RolloutBuffer):
         for start in range(0, len(order), size):
             places = tuple(axis[order[start : start + size]] for axis in self._places)
             tensor: Callable[[Any], Any] = lambda array, at=places: as_tensors(select(array, at), self.device)  # type: ignore[misc]  # noqa: E731
-            estimates = (tensor(getattr(self, name)) for name in _ESTIMATES)
+            estimates = (tensor(getattr(self, name)) for name in ESTIMATES)
             samples = kind(tensor(self.observations), tensor(self.actions).float(), *estimates)
             vars(samples).update({name: tensor(getattr(self, name)) for name in self._names[4:]})
             yield samples

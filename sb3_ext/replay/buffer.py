@@ -93,6 +93,11 @@ class WindowBuffer(ReplayBuffer):
     timeouts = property(lambda self: self._field("truncated"))
     dones = property(lambda self: self._field("terminated") | self._field("truncated"))
 
+    @property
+    def next_observations(self) -> Observations:
+        """A copy, as each observation is stored once."""
+        return apply(self._by_row, self.observations_at(self.storage.steps["successor"][: self.storage.capacity]))
+
     def _by_row(self, array: np.ndarray) -> np.ndarray:
         return array[: self.storage.capacity].reshape(self.buffer_size, self.n_envs, *array.shape[1:])
 
@@ -127,8 +132,8 @@ class WindowBuffer(ReplayBuffer):
         steps["action"], steps["reward"] = action, reward
         steps["probability"] = probability[np.arange(len(action)), action] if whole else probability
         if np.count_nonzero(done):
-            timed_out = [self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos]
-            steps["truncated"] = np.logical_and(done, timed_out)
+            for index in np.flatnonzero(done) if self.handle_timeout_termination else ():
+                steps["truncated"][index] = infos[index].get("TimeLimit.truncated", False)
             steps["terminated"] = np.logical_xor(done, steps["truncated"])
         slots = self.storage.add(steps, obs, next_obs, keep)
         if keep is not None:

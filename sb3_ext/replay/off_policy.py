@@ -4,9 +4,12 @@ Each step is stored with its behaviour probability, its action masks and its tru
 """
 
 import io
+import warnings
 from typing import Any
 
 import numpy as np
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
@@ -28,6 +31,7 @@ from sb3_ext.common.lazy import Recipes
 from sb3_ext.common.observations import apply
 from sb3_ext.networks.units import units_of
 from sb3_ext.ops.moments import past_returns
+from sb3_ext.replay import foreign
 from sb3_ext.replay.buffer import WindowBuffer
 
 UNUSED_HOOKS = {"_sample_action": "predict", "_store_transition": "add in a replay_buffer_class", "_choose": "predict"}
@@ -50,19 +54,33 @@ def check_arguments(agent: Any) -> None:
     check_clipping(agent.max_grad_norm)
     agent._convert_train_freq()
     check_count("train_freq", agent.train_freq.frequency)
-    if not issubclass(agent.replay_buffer_class or WindowBuffer, WindowBuffer):
-        raise ValueError(f"replay_buffer_class must be a subclass of WindowBuffer, not {agent.replay_buffer_class}")
+    if not issubclass(agent.replay_buffer_class or WindowBuffer, ReplayBuffer):
+        raise ValueError(
+            f"replay_buffer_class must subclass SB3's ReplayBuffer, and {agent.replay_buffer_class} does not"
+        )
 
 
-def make_buffer(agent: Any) -> WindowBuffer:
-    shapes = agent.buffer_size, agent.observation_space, agent.action_space, agent.device, agent.n_envs
-    return agent.replay_buffer or (agent.replay_buffer_class or WindowBuffer)(
-        *shapes, **agent.replay_buffer_kwargs or {}
-    )
+def make_buffer(agent: Any) -> Any:
+    kind, options = agent.replay_buffer_class or WindowBuffer, dict(agent.replay_buffer_kwargs or {})
+    if issubclass(kind, HerReplayBuffer):
+        if agent.env is None:
+            raise ValueError("A model with a HerReplayBuffer needs its env, to work out rewards. Pass env= to load().")
+        options["env"] = agent.env
+    if not issubclass(kind, WindowBuffer):
+        options["optimize_memory_usage"] = getattr(agent, "optimize_memory_usage", False)
+    shapes = agent.buffer_size, agent.observation_space, agent.action_space
+    buffer = agent.replay_buffer or kind(*shapes, device=agent.device, n_envs=agent.n_envs, **options)
+    if not isinstance(buffer, WindowBuffer):
+        foreign.check_fit(agent, buffer)
+    return buffer
 
 
 def on_env_reset(agent: Any) -> None:
-    agent.replay_buffer.storage.break_episodes()
+    if isinstance(buffer := agent.replay_buffer, WindowBuffer):
+        buffer.storage.break_episodes()
+    elif isinstance(buffer, HerReplayBuffer) and buffer.size():
+        with warnings.catch_warnings(action="ignore"):  # It would advise against what has already happened.
+            buffer.truncate_last_trajectory()
 
 
 def check_final(agent: Any, info: dict[str, Any], now: int) -> None:
@@ -95,12 +113,17 @@ def store_step(
             else:
                 reached[index] = final
 
+    agent._episode_num += len(ended)
+    if not isinstance(agent.replay_buffer, WindowBuffer):
+        return agent.replay_buffer.add(observations, reached, actions, rewards, dones, infos)
     masks = keep = None
     if agent._last_masks is not None:
         masks = np.stack([agent._last_masks, agent._stepper.reached_masks], axis=1)
         keep = None if agent.KEEPS_EVERY_STEP else agent._stepper.reached_known
-    agent.replay_buffer.add(observations, reached, actions, rewards, dones, infos, agent._probabilities, masks, keep)
-    agent._episode_num += len(ended)
+    if (fillers := agent._stepper.fillers) is not None:
+        keep = ~fillers if keep is None else keep & ~fillers
+    chances = agent._probabilities
+    return agent.replay_buffer.add(observations, reached, actions, rewards, dones, infos, chances, masks, keep)
 
 
 def collect_rollouts(
@@ -118,7 +141,7 @@ def collect_rollouts(
         shown.update(env=env, train_freq=train_freq, replay_buffer=replay_buffer, learning_starts=learning_starts)
     callback.on_rollout_start()
     by_steps, first_episode = train_freq.unit is TrainFrequencyUnit.STEP, agent._episode_num
-    n_steps, n_episodes, continue_training = 0, 0, True
+    n_steps, n_episodes, continue_training, first_step = 0, 0, True, agent.num_timesteps
     while continue_training and (n_steps if by_steps else n_episodes) < train_freq.frequency:
         shown["num_collected_steps"] = n_steps = n_steps + 1
         shown["num_collected_episodes"] = n_episodes
@@ -130,7 +153,7 @@ def collect_rollouts(
             agent._log_if_due()
     if continue_training:
         callback.on_rollout_end()
-    return RolloutReturn(n_steps * env.num_envs, n_episodes, continue_training)
+    return RolloutReturn(agent.num_timesteps - first_step, n_episodes, continue_training)
 
 
 def advance(agent: Any, callback: BaseCallback) -> bool:
@@ -149,7 +172,7 @@ def advance(agent: Any, callback: BaseCallback) -> bool:
 
 def renew_scales(agent: Any) -> None:
     if (scaler := agent._scaler) is not None and (scaler.is_due or scaler.has_first_reward):
-        if scaler.is_blank and agent.replay_buffer.storage.n_filled > scaler.n_waiting:
+        if scaler.is_blank and agent.replay_buffer.size() * agent.replay_buffer.n_envs > scaler.n_waiting:
             prime_scales(agent)
         scaler.renew(agent.gamma, agent._value_layers())
 
@@ -157,6 +180,8 @@ def renew_scales(agent: Any) -> None:
 def prime_scales(agent: Any) -> None:
     """A model that has no scales yet takes them from what was put into its buffer, such as demonstrations."""
     units, buffer, normalizer = units_of(agent.policy), agent.replay_buffer, agent._vec_normalize_env
+    if not isinstance(buffer, WindowBuffer):
+        return
     if units is not None and units.is_blank and len(slots := buffer.storage.in_order_of_episode()):
         steps = buffer.windows(slots, 1, normalizer)
         returns = past_returns(steps.rewards.astype(float), steps.successors < 0, np.zeros(1), float(agent.gamma))
@@ -174,18 +199,26 @@ def save_replay_buffer(agent: Any, path: PathLike | io.BufferedIOBase) -> None:
 
 
 def load_replay_buffer(agent: Any, path: Any, truncate_last_traj: bool = True) -> None:
-    """Take over a saved buffer, which may come from another number of envs."""
+    """Take over a saved buffer: one of ours, which may come from another number of envs, or one of SB3's."""
     buffer = load_from_pkl(path, agent.verbose)
-    if not isinstance(buffer, WindowBuffer):
-        raise ValueError(f"{path} holds a {type(buffer).__name__}, not a buffer saved by an sb3-ext agent")
-    check_format(str(path), buffer.format_version)
+    if not isinstance(buffer, ReplayBuffer):
+        raise ValueError(f"{path} holds a {type(buffer).__name__}, not a replay buffer")
+    check_format(str(path), getattr(buffer, "format_version", 1))
     if (buffer.observation_space, buffer.action_space) != (agent.observation_space, agent.action_space):
         raise ValueError(
             f"{path} was filled on the spaces {buffer.observation_space} and {buffer.action_space}, but this "
             f"model has {agent.observation_space} and {agent.action_space}"
         )
-    buffer.device, buffer.format_version = agent.device, FORMAT_VERSION
-    if truncate_last_traj:
-        buffer.storage.break_episodes()
-    agent._prepare_buffer(buffer)
+    buffer.device = agent.device
+    if isinstance(buffer, WindowBuffer):
+        buffer.format_version = FORMAT_VERSION
+        if truncate_last_traj:
+            buffer.storage.break_episodes()
+        agent._prepare_buffer(buffer)
+    else:
+        foreign.check_fit(agent, buffer)
+    if isinstance(buffer, HerReplayBuffer):
+        buffer.set_env(agent.env)
+        if truncate_last_traj:
+            buffer.truncate_last_trajectory()
     agent.replay_buffer = buffer

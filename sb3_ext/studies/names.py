@@ -1,7 +1,6 @@
 """Agents and envs by the names that a command line gives them."""
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import gymnasium as gym
@@ -12,21 +11,21 @@ from sb3_ext.common.extras import import_extra
 
 
 def agents_of(package: str) -> dict[str, type[BaseAlgorithm]]:
-    """What a package exports, by lower-case name."""
+    """What a package exports, by lower-case name. `ppo` stays SB3's, so ours is `ext_ppo`."""
     module = import_module(package)
-    exported = {name.lower(): getattr(module, name) for name in module.__all__}
-    return {name: kind for name, kind in exported.items() if isinstance(kind, type) and issubclass(kind, BaseAlgorithm)}
+    exported = [getattr(module, name) for name in module.__all__]
+    agents = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, BaseAlgorithm)]
+    return {("ext_" if getattr(kind, "TWIN", None) else "") + kind.__name__.lower(): kind for kind in agents}
 
 
 def agent_named(name: str) -> type[BaseAlgorithm]:
     """Ours, SB3's or sb3-contrib's, in any case."""
     known: dict[str, type[BaseAlgorithm]] = {}
-    for package in filter(find_spec, ("sb3_ext", "stable_baselines3", "sb3_contrib")):
+    for package in ("sb3_ext", "stable_baselines3", "sb3_contrib"):
         known |= agents_of(package)
         if name.lower() in known:
             return known[name.lower()]
-    hint = "" if find_spec("sb3_contrib") else ' For those of sb3-contrib, run: pip install ".[zoo]"'
-    raise ValueError(f"There is no agent named {name!r}. The names are {', '.join(sorted(known))}.{hint}")
+    raise ValueError(f"There is no agent named {name!r}. The names are {', '.join(sorted(known))}.")
 
 
 def policy_for(agent: Any, space: gym.Space) -> str:

@@ -9,11 +9,12 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
-from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.utils import LinearSchedule, get_parameters_by_name
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
@@ -36,7 +37,7 @@ from sb3_ext.ops.categorical import signed_log_atoms
 from sb3_ext.ops.exploration import draw_epsilon_greedy, epsilon_greedy_probabilities, greedy
 from sb3_ext.ops.joint_actions import MAX_JOINT_ACTIONS, combinations, joint_masks
 from sb3_ext.ops.returns import n_step_returns
-from sb3_ext.replay import off_policy
+from sb3_ext.replay import foreign, off_policy
 from sb3_ext.replay.buffer import WindowBuffer, Windows
 from sb3_ext.value_based.heads import CategoricalHead, Head, ScalarHead
 from sb3_ext.value_based.policies import POLICIES, SB3_POLICIES, MlpPolicy, MultiInputPolicy
@@ -60,7 +61,8 @@ class ValueBasedAlgorithm(Agent, DQN):
     :param tau: how far the target network moves to the online one at each sync.
     :param train_freq: steps of the envs between rounds of updates, or a tuple such as `(1, "episode")`.
     :param gradient_steps: updates in a round; −1 is one for each step taken.
-    :param replay_buffer_class: a subclass of `WindowBuffer`.
+    :param replay_buffer_class: a subclass of `WindowBuffer`, or one of SB3's buffers, such as `HerReplayBuffer`.
+        SB3's serve neither `prioritized` nor `n_steps`.
     :param replay_buffer_kwargs: for the buffer's class.
     :param optimize_memory_usage: each observation is stored once either way.
     :param n_steps: length of the replayed windows.
@@ -82,7 +84,7 @@ class ValueBasedAlgorithm(Agent, DQN):
     :param huber_delta: None is the loss ½·error². A number, in units of `value_scale`, is where it turns linear.
     """
 
-    __slots__ = "_diagnostics", "_head", "_own_choice", "_own_schedule", "_probabilities", "_sizes"
+    __slots__ = "_diagnostics", "_head", "_own_choice", "_own_schedule", "_probabilities", "_sampled", "_sizes"
 
     policy: Given[str | type[DQNPolicy], DQNPolicy]
     learning_rate: Given[float | Schedule | None, Any] = None  # type: ignore[assignment]
@@ -93,7 +95,7 @@ class ValueBasedAlgorithm(Agent, DQN):
     gamma: float = 0.99
     train_freq: Given[int | tuple[int, str], Any] = 4  # type: ignore[assignment]
     gradient_steps: int = 1
-    replay_buffer_class: type[WindowBuffer] | None = None
+    replay_buffer_class: type[ReplayBuffer] | None = None
     replay_buffer_kwargs: Given[dict[str, Any] | None, Any] = None  # type: ignore[assignment]
     optimize_memory_usage: bool = False
     n_steps: int = 1
@@ -121,6 +123,8 @@ class ValueBasedAlgorithm(Agent, DQN):
     BUILT_IN = "auto_scale", "buffer_size", "dueling", "distributional", "noisy", "n_atoms", "v_min", "v_max"
     UNUSED_HOOKS = off_policy.UNUSED_HOOKS | {"PRESET": "the arguments' defaults, under @with_arguments,"}
     KEEPS_EVERY_STEP: ClassVar[bool] = False
+    #: Whether the loss reads more of a step than SB3's buffers give.
+    NEEDS_WINDOWS: ClassVar[bool] = False
     #: The defaults of the learning rate, and of a policy without convolutions.
     PEAK_LEARNING_RATE: ClassVar[float] = 1.5e-3
     RATE_HALF_LIFE: ClassVar[float] = 2000
@@ -220,6 +224,9 @@ class ValueBasedAlgorithm(Agent, DQN):
         if self.distributional and self.v_min is not None and (units := units_of(self.policy)) is not None:
             units.returns.count.fill_(np.inf)  # The user has said what the values' unit is.
         self._create_aliases()
+        self.batch_norm_stats, self.batch_norm_stats_target = (
+            get_parameters_by_name(network, ["running_"]) for network in (self.q_net, self.q_net_target)
+        )
         rates = self.exploration_initial_eps, self.exploration_final_eps
         self.exploration_schedule = self._own_schedule = LinearSchedule(*rates, self.exploration_fraction or 0.1)
         self._exploration_steps = vars(self).get(
@@ -227,11 +234,21 @@ class ValueBasedAlgorithm(Agent, DQN):
         )
         self._prepare_buffer(self.replay_buffer)
 
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "batch_norm_stats", "batch_norm_stats_target"]
+
     def _prepare_buffer(self, buffer: WindowBuffer) -> None:
         """Fit a new or loaded buffer to this agent."""
+        if not isinstance(buffer, WindowBuffer):
+            return foreign.check_fit(self, buffer)
         buffer.set_priority_alpha(self.priority_alpha if self.prioritized else None)
         buffer.horizon, buffer.obeys_masks = (self.n_steps, float(self.gamma)), self.use_masks
-        buffer.withhold(np.zeros(0, np.int64))
+        return buffer.withhold(np.zeros(0, np.int64))
+
+    @property
+    def _source(self) -> Any:
+        """What the present update reads its windows from."""
+        return self.replay_buffer if isinstance(self.replay_buffer, WindowBuffer) else self._sampled
 
     @live
     def _online(self) -> tuple[Network, list[nn.Module]]:
@@ -357,9 +374,11 @@ class ValueBasedAlgorithm(Agent, DQN):
             self.logger.record(key, float(total) / gradient_steps)
 
     def _update(self, online: Network, target: Network, batch_size: int, beta: float | None) -> None:
-        buffer, scale = self.replay_buffer, self.value_scale
+        if not isinstance(self.replay_buffer, WindowBuffer):
+            self._sampled = foreign.Sampled(self, batch_size)
+        buffer, scale = self._source, self.value_scale
         slots, weights = buffer.draw(batch_size, beta)
-        weights = np.full(batch_size, 1 / batch_size) if weights is None else weights / batch_size
+        weights = np.full(len(slots), 1 / len(slots)) if weights is None else weights / batch_size
         windows = buffer.windows(slots, self.n_steps, self._vec_normalize_env, scale)
         targets = self._targets(online, target, windows)
 
@@ -376,7 +395,7 @@ class ValueBasedAlgorithm(Agent, DQN):
 
     def _arrays(self, windows: Windows, n_steps: int) -> dict[str, Any]:
         """For a hook's batch: functions for the transitions of up to `n_steps` steps, in the env's units."""
-        buffer, last = self.replay_buffer, n_steps - 1
+        buffer, last = self._source, n_steps - 1
 
         def seen(places: np.ndarray) -> Observations:
             return buffer.observations_at(places, self._vec_normalize_env)
@@ -422,14 +441,14 @@ class ValueBasedAlgorithm(Agent, DQN):
 
     def _next_outputs(self, online: Network, target: Network, successors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """At the given next states: the target network's outputs, and the Q-values that choose the action."""
-        observations = self.replay_buffer.observations_at(successors, self._vec_normalize_env)
+        observations = self._source.observations_at(successors, self._vec_normalize_env)
         # Without noise, since the best of several noisy values is too high, and that error compounds.
         outputs = target(observations)
         return outputs, self._head.q_values(online(observations) if self.double else outputs)
 
     def _next_masks(self, windows: Windows, n_steps: int) -> np.ndarray | None:
         """The actions that a target may bootstrap from."""
-        return self.replay_buffer.masks_at(windows.slots[:, n_steps - 1], after=True)
+        return self._source.masks_at(windows.slots[:, n_steps - 1], after=True)
 
     def _n_step_targets(self, online: Network, target: Network, windows: Windows, n_steps: int) -> np.ndarray:
         """Σ_{k<m} γ^k r_k + γ^m Q⁻(s_m, a*), for m = min(n_steps, the window's length)."""

@@ -65,6 +65,8 @@ class DQfD(ValueBasedAlgorithm):
 
     set_env, held_out_loss, _prepare_buffer = feeding.set_env, on_log.held_out_loss, on_log.prepare_buffer
 
+    NEEDS_WINDOWS = True
+
     def __post_init__(self, _init_setup_model: bool) -> None:
         self._time_limit: int | None = None
         self._pretrained, self._n_pretraining_updates, self._is_pretraining = False, 0, False

@@ -6,6 +6,7 @@ from typing import ClassVar
 from torch import nn
 
 from sb3_ext.common.arguments import with_arguments
+from sb3_ext.replay.buffer import WindowBuffer
 from sb3_ext.value_based.base import ValueBasedAlgorithm
 
 SWITCHES = ("double", "dueling", "prioritized", "distributional", "noisy")
@@ -15,7 +16,10 @@ SHORT_MEMORY, WIDE = 10_000, {"net_arch": [128, 128]}
 
 @with_arguments
 class Rainbow(ValueBasedAlgorithm):
-    """DQN with all five switches on, and targets of three steps."""
+    """DQN with all five switches on, and targets of three steps.
+
+    With one of SB3's buffers, such as `HerReplayBuffer`, the defaults are `prioritized=False` and `n_steps=1`.
+    """
 
     n_steps: int = 3
     _: KW_ONLY
@@ -24,6 +28,12 @@ class Rainbow(ValueBasedAlgorithm):
     prioritized: bool = True
     distributional: bool = True
     noisy: bool = True
+
+    def __post_init__(self, _init_setup_model: bool) -> None:
+        if not issubclass(self.replay_buffer_class or WindowBuffer, WindowBuffer):
+            plain = {"prioritized": False, "n_steps": (self.replay_buffer_kwargs or {}).get("n_steps", 1)}
+            vars(self).update({name: value for name, value in plain.items() if name not in self._passed})
+        super().__post_init__(_init_setup_model)
 
 
 @with_arguments

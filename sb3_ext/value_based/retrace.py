@@ -32,6 +32,8 @@ class Retrace(ValueBasedAlgorithm):
     trace: str = "retrace"
     target_epsilon: float | None = None
 
+    NEEDS_WINDOWS = True
+
     def _check_arguments(self) -> None:
         super()._check_arguments()
         check_number("retrace_lambda", self.retrace_lambda, 0, 1)

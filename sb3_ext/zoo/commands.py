@@ -14,6 +14,7 @@ from typing import Any
 from sb3_ext.zoo.patches import Changes, apply, confined, temporarily
 
 # isort: split
+import rl_zoo3
 from gymnasium import spaces
 from rl_zoo3 import ALGOS
 from rl_zoo3.exp_manager import ExperimentManager
@@ -33,7 +34,9 @@ LOG_AGENTS = [name for name, agent in AGENTS.items() if "demonstrations" in argu
 
 
 def settings_file(name: str) -> Path:
-    """The YAML of an agent, or else that of its family."""
+    """The YAML of an agent, or else that of its family. For `ext_ppo` and its kin, the Zoo's own."""
+    if name.startswith("ext_"):
+        return Path(rl_zoo3.__file__).with_name("hyperparams") / f"{name.removeprefix('ext_')}.yml"
     own = Path(__file__).with_name("hyperparams") / f"{name}.yml"
     return own if own.exists() else own.with_stem(AGENTS[name].__module__.split(".")[1])
 
@@ -61,7 +64,7 @@ class Manager(ExperimentManager):
         # The Zoo's class of schedule would be saved with the model, and `load` would import the Zoo.
         linear = {
             name: LinearSchedule(float(hyperparams.pop(name).removeprefix("lin_")), 0, 1)
-            for name in ("learning_rate", "target_kl")
+            for name in ("learning_rate", "target_kl", "clip_range", "clip_range_vf")
             if isinstance(hyperparams.get(name), str)
         }
         return super()._preprocess_schedules(hyperparams) | linear
@@ -70,10 +73,11 @@ class Manager(ExperimentManager):
 def _registration() -> Changes:
     changes: Changes = [(vars(import_module("rl_zoo3.train")), "ExperimentManager", Manager)]
     for name, agent in AGENTS.items():
+        twin = name.removeprefix("ext_") if name.startswith("ext_") else None
         changes += [
             (ALGOS, name, agent),
-            (HYPERPARAMS_SAMPLER, name, partial(search.sample, agent)),
-            (HYPERPARAMS_CONVERTER, name, search.convert),
+            (HYPERPARAMS_SAMPLER, name, HYPERPARAMS_SAMPLER[twin] if twin else partial(search.sample, agent)),
+            (HYPERPARAMS_CONVERTER, name, HYPERPARAMS_CONVERTER[twin] if twin else search.convert),
         ]
     return changes
 

@@ -86,7 +86,7 @@ def test_the_terms_gradient_is_autograds(name):
         return term(self.policy, *given, batch)
 
     def one_update(**hook):
-        options = {"learning_rate": 1.0, "max_grad_norm": None}
+        options = {"learning_rate": 1.0, "max_grad_norm": None} | ({"baseline": "mean"} if name == "REINFORCE" else {})
         options["policy_kwargs"] = {"net_arch": [4], "optimizer_class": th.optim.SGD}
         model, updated = randomize(subclass(name, options=options, **hook), 0.3), []
         model._count_updates = lambda _: updated.append(weights(model))  # Before the scales rewrite the last layer.

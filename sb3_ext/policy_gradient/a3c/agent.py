@@ -5,29 +5,31 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import KW_ONLY
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch as th
+from gymnasium.vector import SyncVectorEnv
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import update_learning_rate
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_ext.common.arguments import Given, with_arguments
 from sb3_ext.common.checks import check_choice, check_count, check_number
 from sb3_ext.common.masks import MaskMemory
 from sb3_ext.common.quiet_callbacks import count_skipped, quiet_steps, watches_every_step
 from sb3_ext.common.schedules import FallingRate
-from sb3_ext.networks.actor_critic import JointTape
 from sb3_ext.networks.optimizer import descend
 from sb3_ext.policy_gradient.a3c.mirror import Mirror, is_env_state, layers_of
 from sb3_ext.policy_gradient.a3c.pool import WorkerPool
 from sb3_ext.policy_gradient.a3c.team import Team
 from sb3_ext.policy_gradient.a3c.worker import Report, SharedState
-from sb3_ext.policy_gradient.actor_critic import ActorCritic, joint_backward, rms_prop_kwargs
+from sb3_ext.policy_gradient.actor_critic import ActorCritic, n_step_update, rms_prop_kwargs
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
 from sb3_ext.policy_gradient.rollout import Rollout
 
@@ -42,6 +44,7 @@ class A3C(PolicyGradientAlgorithm):
     It runs on the CPU. `learn` counts the steps of all workers together, and callbacks see them as those of one env.
 
     :param env: an id, an env to copy, a function that makes one, or a plain `DummyVecEnv` whose envs are dealt out.
+        So are those of a `SyncVectorEnv`; of any other vector env, each worker gets a copy.
     :param n_workers: how many processes.
     :param start_method: how `multiprocessing` starts them. A script needs no `__main__` guard.
     :param advantage: must be `"n_step"`.
@@ -88,6 +91,12 @@ class A3C(PolicyGradientAlgorithm):
     def _idle_arguments(self) -> dict[str, str]:
         return {} if rms_prop_kwargs(self) else {"rms_prop_eps": "without RMSprop"}
 
+    @staticmethod
+    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        if type(env) is SyncVectorEnv:
+            env = DummyVecEnv([partial(Monitor, one) for one in env.envs])
+        return PolicyGradientAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)
         self._factory = None
@@ -99,11 +108,7 @@ class A3C(PolicyGradientAlgorithm):
         self._worker.note(*step)  # type: ignore[attr-defined]
 
     def _update(self, rollout: Rollout) -> None:
-        tape = JointTape(self._actor, self._critic, rollout.observations, rollout.masks())
-        advantages, targets = self._advantages(rollout, self.gae_lambda, tape.values)
-        extra = self._extra(rollout, outputs=tape.outputs, values=tape.values)
-        joint_backward(self, rollout, tape, advantages, targets, extra)
-        extra.descend(self.policy.optimizer, tape.vectors, self.max_grad_norm)
+        n_step_update(self, rollout)
 
     # In the parent
 
@@ -150,7 +155,7 @@ class A3C(PolicyGradientAlgorithm):
                 del self._run
 
     def _assign(self, worker: int, callback: BaseCallback) -> None:
-        run, rollout_steps = self._run, self.n_steps * len(self._run.team.shares[worker])
+        run, rollout_steps = self._run, self.n_steps * len(self._run.team.shares[worker]) * self._run.team.width
         if (left := self._total_timesteps - run.assigned) > 0:
             n_steps = min(max(run.job_steps // rollout_steps, 1), math.ceil(left / rollout_steps)) * rollout_steps
             run.assigned += n_steps

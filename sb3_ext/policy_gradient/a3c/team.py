@@ -11,10 +11,12 @@ import cloudpickle
 import numpy as np
 import torch as th
 from gymnasium.utils import EzPickle
+from gymnasium.vector import AsyncVectorEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecTransposeImage
 
 from sb3_ext.common.saving import later_seed
+from sb3_ext.common.vector_env import GymVecEnv
 from sb3_ext.policy_gradient.a3c.mirror import Mirror, dumps, is_env_state, layers_of, loads
 from sb3_ext.policy_gradient.a3c.pool import WorkerPool
 from sb3_ext.policy_gradient.a3c.worker import SharedState, is_setting
@@ -25,24 +27,30 @@ class Team:
 
     def __init__(self, agent: Any, pool: WorkerPool) -> None:
         envs = agent.env.venv if type(agent.env) is VecTransposeImage else agent.env
-        if not isinstance(envs, DummyVecEnv):
-            raise ValueError(f"A3C gives each worker its own env, and cannot copy one out of a {type(envs).__name__}")
+        is_vector = isinstance(envs, GymVecEnv) and not isinstance(envs.vector.unwrapped, AsyncVectorEnv)
+        if not (is_vector or isinstance(envs, DummyVecEnv)):
+            kind = type(getattr(envs, "vector", envs)).__name__
+            raise ValueError(f"A3C gives each worker its own env, and cannot copy one out of a {kind}")
         self._agent, self._pool, self._envs = agent, pool, envs
+        #: A vector env is dealt out whole, as if it were one env.
+        self._members, self.width = ([envs.vector], envs.num_envs) if is_vector else (envs.envs, 1)
         #: For each worker, the indices of its envs.
         self.shares = [
-            list(range(worker, envs.num_envs, agent.n_workers)) or [worker % envs.num_envs]
+            list(range(worker, len(self._members), agent.n_workers)) or [worker % len(self._members)]
             for worker in range(agent.n_workers)
         ]
         self._settings = Mirror([agent], is_setting)
-        self._mirrors = [Mirror(layers_of(env), is_env_state) for env in envs.envs]
-        self._monitors = [next((one for one in layers_of(env) if isinstance(one, Monitor)), None) for env in envs.envs]
+        self._mirrors = [Mirror(layers_of(env), is_env_state) for env in self._members]
+        self._monitors = [
+            next((one for one in layers_of(env) if isinstance(one, Monitor)), None) for env in self._members
+        ]
 
     def _file(self, index: int) -> str | None:
         writer = getattr(self._monitors[index], "results_writer", None)
         return writer and writer.file_handler.name
 
     def _source(self, index: int, forks: bool) -> tuple[Callable[[], Any], bytes | None, str | None]:
-        agent, env = self._agent, self._envs.envs[index]
+        agent, env = self._agent, self._members[index]
         if agent._factory is not None:
             make, as_made = agent._factory
             wrap = agent._wrap_env
@@ -71,7 +79,7 @@ class Team:
             cure = "Pass a function that makes the env, or start_method='fork'"
             raise ValueError(f"The env or the agent cannot be sent to a worker ({error}). {cure}.") from error
         for worker, own in enumerate(sources):
-            self._pool.start(twin, own, shared, (first_seed + worker * len(self.shares[0])) % 2**32)
+            self._pool.start(twin, own, shared, (first_seed + worker * len(self.shares[0]) * self.width) % 2**32)
         for worker in range(len(sources)):
             self._pool.answer(worker)
         for name, content in records.items():
@@ -94,7 +102,7 @@ class Team:
         self.pass_on_assignments()
         results = []
         for index in self._envs._get_indices(indices):
-            holders = self._holders(index % self._envs.num_envs)[: 1 if arguments is None else None]
+            holders = self._holders(index % len(self._members))[: 1 if arguments is None else None]
             for worker, place in holders:
                 self._pool.send(worker, "call", dumps((place, name, arguments)))
             (result, error), *_ = [loads(self._pool.answer(worker)) for worker, _ in holders]
@@ -119,7 +127,9 @@ class Team:
 
     def record(self, worker: int, place: int, info: dict[str, Any]) -> None:
         """An episode's end, in the monitor of the user's own env."""
-        if (monitor := self._monitors[self.shares[worker][place]]) is not None and (episode := info.get("episode")):
+        if (monitor := self._monitors[self.shares[worker][place // self.width]]) is not None and (
+            episode := info.get("episode")
+        ):
             monitor.episode_returns.append(episode["r"])
             monitor.episode_lengths.append(episode["l"])
             monitor.episode_times.append(episode["t"])

@@ -20,6 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from sb3_ext.common.lazy import LazyLocals
 from sb3_ext.common.masks import MaskMemory
 from sb3_ext.common.observations import select
+from sb3_ext.common.vector_env import is_vector_env
 from sb3_ext.networks.live import DerivedCache
 from sb3_ext.policy_gradient.a3c.mirror import Mirror, dumps, is_env_state, layers_of, loads
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
@@ -90,8 +91,9 @@ class Worker:
                 if (writer := vars(layer).get("results_writer")) and writer.file_handler.name == parents_file:
                     layer.results_writer = None
         shared.lend_to(agent.policy)
-        agent.env = agent._wrap_env(DummyVecEnv([lambda env=env: env for env in self.envs]))  # type: ignore[misc]
-        agent.n_envs = agent.rollout_buffer.n_envs = len(self.envs)
+        makers: list[Any] = [lambda env=env: env for env in self.envs]
+        agent.env = agent._wrap_env(env if is_vector_env(env) else DummyVecEnv(makers))
+        agent.n_envs = agent.rollout_buffer.n_envs = agent.env.num_envs
         agent._worker, agent._derived, agent._scaler, agent._log_interval = self, DerivedCache(), None, None
         agent.set_logger(Logger(None, []))
         agent.set_random_seed(seed)
@@ -101,13 +103,14 @@ class Worker:
             agent._scaler.lock = lock
 
     def note(self, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> None:
-        agent = self.agent
-        for index in range(len(dones)) if self._detailed else dones.nonzero()[0].tolist():
+        agent, fillers = self.agent, self.agent._stepper.fillers
+        counted = list(range(len(dones))) if fillers is None else np.flatnonzero(~fillers).tolist()
+        for index in counted if self._detailed else dones.nonzero()[0].tolist():
             step = {"dones": dones, "infos": infos}
             if self._detailed:
                 step |= {"observations": agent._last_obs, "chosen": actions, "new_obs": new_obs, "rewards": rewards}
                 step |= {} if agent._last_masks is None else {"action_masks": agent._last_masks}
-            number = agent.num_timesteps - self._first - len(dones) + index
+            number = agent.num_timesteps - self._first - len(counted) + counted.index(index)
             self._steps[number] = index, {name: select(part, slice(index, index + 1)) for name, part in step.items()}
 
     def run(self, n_steps: int, learning_rate: float, detailed: bool) -> Report:

@@ -1,0 +1,28 @@
+"""Generalized state-dependent exploration (Raffin et al. 2021): noise that is a random linear map of the features."""
+
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+
+from sb3_ext.common.checks import check_count
+
+
+def check_arguments(agent: Any) -> None:
+    check_count("sde_sample_freq", agent.sde_sample_freq, -1)
+    if agent.use_sde and not isinstance(agent.action_space, spaces.Box):
+        raise ValueError(f"use_sde needs Box actions, not {agent.action_space}")
+    if agent.sde_sample_freq != -1 and not agent.use_sde and agent.TWIN is None:
+        raise ValueError("sde_sample_freq has no effect without use_sde. Leave it out.")
+
+
+def policy_options(agent: Any) -> dict[str, Any]:
+    """SB3 always passes it, and a policy that was written for SB3 may insist on that."""
+    return {"use_sde": agent.use_sde} if agent.use_sde or agent.TWIN else {}
+
+
+def draw_noise(agent: Any, step: int = 0) -> None:
+    """If that is due at this step of a rollout."""
+    if agent.use_sde and (step == 0 or (agent.sde_sample_freq > 0 and step % agent.sde_sample_freq == 0)):
+        with th.no_grad():
+            agent.policy.reset_noise(agent.n_envs)
