@@ -15,7 +15,7 @@ from tabular_envs.rendering.picture import Picture
 
 #: The width and height of each of the three boxes, before they are scaled with the window.
 BOX = np.array([330, 220])
-#: Beyond this many points, a curve merges them in pairs.
+#: Beyond this many points, a curve merges them in pairs. Its bold line is the mean of at least that many episodes.
 MAX_POINTS, SMOOTHED_OVER = 300, 10
 
 
@@ -28,31 +28,38 @@ class Curve:
     logarithmic: bool = False
     steps: list[int] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
+    #: Of how many episodes each score is the mean.
+    counts: list[int] = field(default_factory=list)
     #: The steps at which the world was changed.
     changes: list[int] = field(default_factory=list)
 
-    def add(self, step: int, score: float) -> None:
+    def add(self, step: int, score: float, count: int = 1) -> None:
         if len(self.steps) == MAX_POINTS:
-            self.steps, self.scores = self.steps[1::2], np.reshape(self.scores, (-1, 2)).mean(1).tolist()
+            scores, counts = np.reshape([self.scores, self.counts], (2, -1, 2))
+            self.scores = np.average(scores, 1, counts).tolist()
+            self.steps, self.counts = self.steps[1::2], counts.sum(1).tolist()
         if np.isfinite(score):
             self.steps.append(step)
             self.scores.append(score)
+            self.counts.append(count)
 
     def draw(self, canvas: Canvas) -> None:
         left, top, right, bottom = 62, 44, 312, 178
         canvas.box((left, top), (right - left, bottom - top), palette.LINES, 1)
         canvas.text(self.unit, ((left + right) / 2, bottom + 29), 13, palette.FAINT)
         if not self.steps:
-            return canvas.text(self.title, (16, 24), 16, anchor=0)
+            canvas.text(self.title, (16, 24), 16, anchor=0)
+            return
         scores = np.array(self.scores)
         if self.logarithmic:
             smooth = scores = np.log10(np.maximum(scores, 1e-3 * scores[scores > 0].min(initial=1)))
             low, high, latest = np.floor(scores.min()), np.floor(scores.max()) + 1, self.scores[-1]
         else:
-            sums, ends = np.r_[0, scores.cumsum()], np.arange(1, len(scores) + 1)
-            smooth = (sums[ends] - sums[np.maximum(ends - SMOOTHED_OVER, 0)]) / np.minimum(ends, SMOOTHED_OVER)
+            sums, counts = (np.r_[0, np.cumsum(terms)] for terms in (scores * self.counts, self.counts))
+            firsts = np.maximum(counts.searchsorted(counts[1:] - SMOOTHED_OVER, "right") - 1, 0)
+            smooth = (sums[1:] - sums[firsts]) / (counts[1:] - counts[firsts])
             # A few wild first episodes must not flatten the rest.
-            low, high, latest = min(np.quantile(scores, 0.15), smooth[-1]), scores.max(), smooth[-1]
+            low, high, latest = min(np.quantile(scores, 0.05), smooth[-1]), scores.max(), smooth[-1]
             margin = (abs(high) or 1) * (low == high) / 10
             low, high = round_numbers(low - margin, high + margin, 4)[[0, -1]]
         canvas.text(f"{self.title}: {latest:.3g}", (16, 24), 16, fit=300, anchor=0)
@@ -68,7 +75,6 @@ class Curve:
             points = np.column_stack([xs, np.interp(numbers, (low, high), (bottom, top))])
             canvas.lines([np.vstack([points[:1], points])], color, width)
         canvas.ring(points[-1], 3.5, palette.WIND, 3.5)
-        return None
 
 
 def _write_notes(canvas: Canvas, heading: str, notes: Sequence[str], message: str) -> None:

@@ -82,7 +82,9 @@ class Viewer(EveryNTimesteps):
 
     def _env_state(self) -> int | None:
         """That of the last env, since a learner's last update is for that one."""
-        return None if self.agent._last_obs is None else self.view.world.state_of(self.agent.env, self.agent.n_envs - 1)
+        if self.plans or self.agent._last_obs is None:
+            return None
+        return self.view.world.state_of(self.agent.env, self.agent.n_envs - 1)
 
     def _on_look(self, *_: Any) -> bool:
         if self.window.closed:
@@ -129,7 +131,7 @@ class Viewer(EveryNTimesteps):
             self.curve.add(self.timestep, agent.history[-1])
         elif new := list(takewhile(lambda one: one is not self._last_episode, reversed(agent.ep_info_buffer or ()))):
             self._last_episode = new[0]
-            self.curve.add(self.timestep, float(np.mean([episode["r"] for episode in new])))
+            self.curve.add(self.timestep, float(np.mean([episode["r"] for episode in new])), len(new))
 
     # The window
 
@@ -150,8 +152,11 @@ class Viewer(EveryNTimesteps):
     def _describe(self) -> Scene:
         pace = f"{count_label(self.speed)} {self.unit}{'s' * (self.speed != 1)} a second"
         if self.speed == math.inf or (self.speed > SLOW and not self.paused and self._rate < 0.5 * self.speed):
-            pace = "full speed" + f", {count_label(self._rate)} {self.unit}s a second" * (not self.paused)
+            pace = "full speed" + f", {count_label(self._rate)} {self.unit}s a second" * (
+                not self.paused and self._rate > 2
+            )
         heading = f"Paused ({pace})" if self.paused else pace[0].upper() + pace[1:]
+        heading = "Waiting for a change" if self._finished else heading
         keys = {"Space": "pause, or go on", "→": f"take one {self.unit}", "↑ ↓": "faster, slower"}
         keys["Tab"] = "show " + ", ".join(name.replace("q_values", "Q") for name in SHOWN if name in self.tables)
         keys |= {"Click": "add or remove a wall"} if isinstance(self.view.env, GridEnv) else {}
