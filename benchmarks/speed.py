@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -21,6 +22,19 @@ COMPARISONS = {
 }
 REPEATS = 3
 LONG_RUN = 8.0
+#: The chart's rows. A comparison goes into the first whose pattern its title holds.
+KINDS = {
+    "Policy gradient, training": r"REINFORCE|NPG|LagrangianPG|ActorCritic|ACER|A3C, 1|^(Wide: )?(PPO|A2C|TRPO)",
+    "DQN family, training": r"^(Wide: )?(Rainbow|Retrace|DQfD|DQN)",
+    "A3C, two workers against one": r"^A3C",
+    "Learning from a log": r"^(BC|OfflineDQN)",
+    "predict": r"`predict`",
+    "Gridworlds": r"^Gridworld",
+    "Planning": r"^Planning",
+    "Tabular learning": r"Q-learning|SARSA|DynaMaze",
+    "Importing, saving and loading": r"import and|save and load",
+    "Other": r"",
+}
 
 
 def timed(side):
@@ -63,24 +77,34 @@ def ratios_and_targets(comparison, result):
 
 
 def draw_chart(results):
+    """A row for each kind of work and a dot for each comparison, since a label for each could not be read."""
     import matplotlib.pyplot as plt
 
-    bars = []
+    rows = {kind: [] for kind in KINDS}
     for title, result in results.items():
         ratios, targets = ratios_and_targets(COMPARISONS[title], result)
-        bars += [(f"{title.replace('`', '')} / {name}", ratios[name], targets[name]) for name in targets]
-    labels, ratios, targets = zip(*bars, strict=True)
-    figure, panel = plt.subplots(figsize=(10, 0.23 * len(bars) + 1), layout="constrained")
-    colors = ["#0072B2" if ratio >= target else "#D55E00" for _, ratio, target in bars]
-    panel.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colors)
-    panel.plot(targets, labels, "k|", markersize=11)
-    panel.set(
-        xscale="log",
-        xlabel="times the peer's speed; a tick is the target, and orange misses it",
-        ylim=(len(bars) - 0.5, -0.5),
-    )
-    panel.tick_params(labelsize=8)
-    figure.savefig(report.ROOT / "docs" / "images" / "speed.png", dpi=90)
+        kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, title))
+        rows[kind].append((min(ratios.values()), all(ratios[name] >= targets[name] for name in targets)))
+    rows = {kind: sorted(dots) for kind, dots in rows.items() if dots}
+    figure, panel = plt.subplots(figsize=(7.2, 0.45 * len(rows) + 1.1), layout="constrained")
+    for met, marker, color, label in (True, "o", "#0072B2", "meets its target"), (False, "X", "#D55E00", "misses it"):
+        points = [
+            (ratio, row + 0.18 * ((index + 1) % 3 - 1))
+            for row, dots in enumerate(rows.values())
+            for index, (ratio, is_met) in enumerate(dots)
+            if is_met == met
+        ]
+        if points:
+            panel.scatter(
+                *zip(*points, strict=True), 40, color, marker=marker, label=label, edgecolors="white", zorder=3
+            )
+    panel.axvline(1, color="black", linewidth=1)
+    panel.set(xscale="log", xlabel="times as fast as the fastest peer", ylim=(len(rows) - 0.5, -0.5))
+    panel.set_yticks(range(len(rows)), list(rows))
+    panel.xaxis.set(major_locator=plt.LogLocator(subs=(1, 3)), major_formatter="{x:g}")
+    panel.grid(alpha=0.3)
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    figure.savefig(report.ROOT / "docs" / "images" / "speed.png", dpi=120)
     plt.close(figure)
 
 
@@ -104,8 +128,12 @@ def row(comparison, result):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the comparisons whose title holds one of these")
+    parser.add_argument("--chart", action="store_true", help="only draw the chart, from the stored results")
     parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.chart:
+        draw_chart(report.merged_results("speed", {}, COMPARISONS))
+        return
     if options.side:
         comparison = COMPARISONS[options.side[0]]
         print("\n" + json.dumps(measure((comparison.peers | {"ours": comparison.ours})[options.side[1]])))

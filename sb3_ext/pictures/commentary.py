@@ -41,13 +41,15 @@ def describe_update(view: AgentView, move: Move) -> tuple[list[str], int | None]
     place = f"state {update.state}" if state is None else view.world.name(state)
     letter, place = ("V", place) if update.action is None else ("Q", f"{place}, {_action_name(view, update.action)}")
     target, old = _number(update.target), _number(update.old)
-    looks_further = model.BY_EPISODE or getattr(model, "n_steps", 1) > 1 or getattr(model, "planning_steps", 0)
+    plans = getattr(model, "planning_steps", 0) > 0
+    looks_further = model.BY_EPISODE or getattr(model, "n_steps", 1) > 1 or plans
     if not looks_further and update.action in (move.action, None) and model.gamma and model.n_envs == 1:
         ahead = (update.target - move.reward) / model.gamma
         ahead *= abs(ahead) > 1e-6 * abs(move.reward)  # A callback gets the reward in single precision.
         target = f"{_number(move.reward)} + {model.gamma:g} × {_number(ahead, False)} = {target}"
     change = f"{_number(update.step_size)} × ({_number(update.target)} − {_number(update.old, False)})"
-    lines = [f"Update of {letter} in {place}:", f"target = {target}", f"{letter} ← {letter} + α × (target − {letter})"]
+    heading = f"{'Last update' if plans else 'Update'} of {letter} in {place}:"
+    lines = [heading, f"target = {target}", f"{letter} ← {letter} + α × (target − {letter})"]
     return [*lines, f"    = {old} + {change}", f"    = {_number(update.new)}"], state
 
 

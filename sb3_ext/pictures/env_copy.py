@@ -98,7 +98,7 @@ class EnvCopy:
         if given is not None:
             spec, native_limit = given.spec, None
         elif envs is None:
-            raise ValueError("This model has no env. Pass env=, or give it one with set_env().")
+            raise ValueError("This model has no env. Give it one with set_env(), or with env= in load().")
         else:
             spec = (base := envs.unwrapped).get_attr("spec", 0)[0]
             native_limit = base.vector.max_episode_steps if isinstance(base, GridVecEnv) else None
