@@ -11,12 +11,12 @@ from stable_baselines3.common import policies
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from torch import nn
 
-from sb3_ext.networks.derive import derive, wakes_torch_threads
+from sb3_ext.networks.derive import Method, derive, wakes_torch_threads
 from sb3_ext.networks.live import hook_tables
 from sb3_ext.networks.network import Network, Observations, Tape
 from sb3_ext.networks.numpy_network import NumpyNetwork
 from sb3_ext.networks.parameters import ParameterVector
-from sb3_ext.networks.stock import overridden
+from sb3_ext.networks.stock import is_stock, overridden
 from sb3_ext.networks.torch_network import TorchNetwork, TorchTape, as_tensors
 from sb3_ext.networks.units import WithUnits, is_unscaled, units_of, value_scale
 from sb3_ext.ops.distributions import Bernoulli, Categorical, Distribution, Gaussian, MultiCategorical, softmax
@@ -92,12 +92,13 @@ def _values(policy: ActorCriticPolicy, observations: Any) -> th.Tensor:
 
 def _is_stock(policy: ActorCriticPolicy) -> bool:
     methods = "get_distribution", "predict_values", "extract_features", "_get_action_dist_from_latent"
+    changed = overridden(policy, methods) or overridden(policy.action_dist, ["proba_distribution", "get_std"])
+    return not changed and not any(hook_tables([policy.mlp_extractor]))
+
+
+def _hidden_layers(policy: ActorCriticPolicy, method: str, name: str) -> nn.Module:
     trunk = policy.mlp_extractor
-    return (
-        not (overridden(policy, methods) or overridden(policy.action_dist, ["proba_distribution", "get_std"]))
-        and not overridden(trunk, ["forward", "forward_actor", "forward_critic"])
-        and not any(hook_tables([trunk]))
-    )
+    return getattr(trunk, name) if is_stock(trunk, method) else Method(trunk, method)
 
 
 def _examples(policy: ActorCriticPolicy) -> Any:
@@ -157,7 +158,7 @@ class Actor:
         self._predicts_its_own_way = bool(overridden(policy, ["predict", "_predict"]))
         extractor, fast = policy.pi_features_extractor, None
         if _is_stock(policy) and not wakes_torch_threads(policy):
-            stack = [policy.mlp_extractor.policy_net, policy.action_net]
+            stack = [_hidden_layers(policy, "forward_actor", "policy_net"), policy.action_net]
             noise = policy.action_dist if policy.use_sde else None
             fast = derive(policy, extractor, stack, self.parameters, getattr(policy, "log_std", None), noise)
         forward = partial(_distribution_outputs, policy)
@@ -270,7 +271,10 @@ def critic_network(policy: ActorCriticPolicy) -> tuple[Network, list[nn.Module]]
     shared = set(map(id, _actor_parameters(policy)))
     parameters = ParameterVector(p for p in policy.parameters() if p.requires_grad and id(p) not in shared)
     if _is_stock(policy) and is_unscaled(policy.value_net, policy) and not wakes_torch_threads(policy):
-        extractor, stack = policy.vf_features_extractor, [policy.mlp_extractor.value_net, policy.value_net]
+        extractor, stack = (
+            policy.vf_features_extractor,
+            [_hidden_layers(policy, "forward_critic", "value_net"), policy.value_net],
+        )
         if fast := derive(policy, extractor, stack, parameters):
             return fast, [extractor, *stack]
     return TorchNetwork(policy, partial(_values, policy), parameters, train_mode=False), [policy]
@@ -291,7 +295,8 @@ class JointTape:
         else:
             general = isinstance(network, TorchNetwork)
             tensors = network.inputs(observations) if general else as_tensors(observations, policy.device)  # type: ignore[attr-defined]
-            if _is_stock(policy) and policy.share_features_extractor:
+            own_trunk = overridden(policy.mlp_extractor, ["forward", "forward_actor", "forward_critic"])
+            if _is_stock(policy) and policy.share_features_extractor and not own_trunk:
                 latent_pi, latent_vf = policy.mlp_extractor(policy.extract_features(tensors))
                 holder, values = policy._get_action_dist_from_latent(latent_pi), policy.value_net(latent_vf)
                 parts = _outputs_of(policy, holder), values / value_scale(policy)

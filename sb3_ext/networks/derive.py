@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from torch import nn
 
 from sb3_ext.networks import modules, numpy_convolution, numpy_layers
 from sb3_ext.networks.live import hook_tables
+from sb3_ext.networks.numpy_graph import Graph
 from sb3_ext.networks.numpy_network import Encoder, NumpyNetwork
 from sb3_ext.networks.optimizer import is_fused
 from sb3_ext.networks.parameters import ParameterVector
-from sb3_ext.networks.stock import overridden
+from sb3_ext.networks.stock import is_library_module, overridden
+from sb3_ext.networks.tracing import UnknownError, trace
 from sb3_ext.networks.units import WHOLE, Units, hook_owner
 from sb3_ext.ops.moments import standardize
 
@@ -79,12 +82,16 @@ def _features(owner: BaseModel, extractor: nn.Module) -> tuple[Encoder, list[nn.
     whole = transforms.get(WHOLE)
     if type(extractor) is FlattenExtractor and type(extractor.flatten) is nn.Flatten:
         return _space_encoder(space, owner.normalize_images, whole), []
-    if type(extractor) is CombinedExtractor and all(type(part) is nn.Flatten for part in extractor.extractors.values()):
-        assert isinstance(space, spaces.Dict)
-        encoders = {
-            key: _space_encoder(space[key], owner.normalize_images, transforms.get(key)) for key in extractor.extractors
-        }
-        return partial(_concatenate, encoders), []
+    is_users = not is_library_module(extractor)
+    joins = type(extractor) is CombinedExtractor and all(
+        type(one) is nn.Flatten for one in extractor.extractors.values()
+    )
+    if isinstance(space, spaces.Dict) and (joins or is_users):
+        order: Any = extractor.extractors if joins else space
+        encoders = {key: _space_encoder(space[key], owner.normalize_images, transforms.get(key)) for key in order}
+        return partial(_concatenate, encoders), [extractor] * is_users
+    if is_users:
+        return _space_encoder(space, owner.normalize_images, whole), [extractor]
     if math.prod(space.shape or ()) > MAX_IMAGE_SIZE:
         return None
     scale = 255 if owner.normalize_images and is_image_space(space) else 1
@@ -114,37 +121,87 @@ def _is_plain(weight: th.Tensor | None) -> bool:
     )
 
 
-def _layer(module: nn.Module, parameters: ParameterVector | None, flat: bool) -> numpy_layers.Layer | None:
-    """:param flat: whether the inputs are vectors, and not yet images."""
-    if not all(map(_is_plain, module._parameters.values())):
-        return None
-    if flat and type(module) is nn.Linear:
-        return numpy_layers.Linear(module, parameters)
-    if flat and type(module) is modules.NoisyLinear and parameters is not None:
-        return numpy_layers.NoisyLinear(module, parameters)
-    if flat and type(module) is modules.Dueling:
-        return numpy_layers.Dueling(module)
-    if not flat and type(module) is nn.Conv2d and numpy_convolution.Conv2d.matches(module):
-        return numpy_convolution.Conv2d(module, parameters)
-    if not flat and type(module) is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
-        return numpy_convolution.Flatten()
-    return numpy_layers.activation(module)
+class Method(nn.Module):
+    """Stands in a stack for another method of a module than `forward`."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        super().__init__()
+        self.module, self.name = module, name
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        return getattr(self.module, self.name)(inputs)
 
 
-def _layers(
-    stack: Sequence[nn.Module], parameters: ParameterVector | None, flat: bool
-) -> list[numpy_layers.Layer] | None:
-    layers = []
-    for leaf in (leaf for root in stack for leaf in _leaves(root)):
-        if (layer := _layer(leaf, parameters, flat)) is None:
-            return None
-        layers.append(layer)
-        flat = flat or type(leaf) is nn.Flatten
-    return layers if flat else None
+class _Converter:
+    """Turns modules into layers, or raises `UnknownError`.
+
+    :param flat: whether the inputs are vectors, and not yet images.
+    :param keys: where the parts of a Dict observation lie in those vectors.
+    """
+
+    def __init__(self, parameters: ParameterVector | None, flat: bool, keys: dict[str, slice]) -> None:
+        self._parameters, self._flat, self._keys = parameters, flat, keys
+        self.weight_ids: list[int] = []
+
+    def __call__(self, stack: Sequence[nn.Module]) -> list[numpy_layers.Layer]:
+        layers = [layer for root in stack for leaf in _leaves(root) for layer in self._layers(leaf)]
+        if not self._flat:
+            raise UnknownError
+        return layers
+
+    def _layers(self, module: Any) -> list[Any]:
+        kind, flat, parameters = type(module), self._flat, self._parameters
+        if flat and (kind is Method or not is_library_module(module)):
+            root, name = (module.module, module.name) if kind is Method else (module, "forward")
+            return [trace(root, name, self._layers, self._keys)]
+        if flat and kind is nn.LayerNorm and len(module.normalized_shape) == 1 and not module.elementwise_affine:
+            return [numpy_layers.normalization(module.eps)]
+        if not all(map(_is_plain, module._parameters.values())):
+            raise UnknownError
+        self.weight_ids += map(id, module.parameters())
+        if flat and kind is nn.Linear:
+            return [numpy_layers.Linear(module, parameters)]
+        if flat and kind is nn.LayerNorm and len(module.normalized_shape) == 1:
+            return [numpy_layers.normalization(module.eps), numpy_layers.Affine(module, parameters)]
+        if flat and kind is modules.NormalizedReLU:
+            return [numpy_layers.normalization(), *self._layers(nn.ReLU())]
+        if flat and kind is modules.NoisyLinear and parameters is not None:
+            return [numpy_layers.NoisyLinear(module, parameters)]
+        if flat and kind is modules.Dueling:
+            return [numpy_layers.Dueling(module)]
+        if not flat and kind is nn.Conv2d and numpy_convolution.Conv2d.matches(module):
+            return [numpy_convolution.Conv2d(module, parameters)]
+        if kind is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
+            self._flat = True
+            return [] if flat else [numpy_convolution.Flatten()]
+        if kind is nn.Identity:
+            return []
+        if (activation := numpy_layers.activation(module)) is None:
+            raise UnknownError
+        return [activation]
 
 
-def _weight_ids(stack: Sequence[nn.Module]) -> list[int]:
-    return [id(weight) for root in stack for leaf in _leaves(root) for weight in leaf.parameters()]
+def _encoded_shapes(space: spaces.Space) -> dict[str, tuple[int, ...]]:
+    """Of what SB3 hands to an extractor."""
+    parts = dict(space.items()) if isinstance(space, spaces.Dict) else {WHOLE: space}
+    one_hot = spaces.Discrete, spaces.MultiDiscrete
+    return {key: (spaces.flatdim(one),) if isinstance(one, one_hot) else one.shape for key, one in parts.items()}  # type: ignore[misc]
+
+
+def _agrees(layers: list[numpy_layers.Layer], stack: Sequence[nn.Module], shapes: dict[str, tuple[int, ...]]) -> bool:
+    """A graph does not show the shapes of arrays, nor which are changed in place, so it is tried on a few inputs."""
+    parts = {key: np.random.default_rng(0).normal(size=(3, *shape)).astype("f") for key, shape in shapes.items()}
+    ours = np.hstack([part.reshape(3, -1) for part in parts.values()])
+    theirs: Any = th.tensor(parts[WHOLE]) if list(parts) == [WHOLE] else {k: th.tensor(v) for k, v in parts.items()}
+    try:
+        for layer in layers:
+            ours = layer.forward(ours)
+        with th.no_grad():
+            for leaf in (leaf for root in stack for leaf in _leaves(root)):
+                theirs = leaf.forward(theirs)
+    except (ValueError, RuntimeError):
+        return False
+    return ours.shape == theirs.shape and np.allclose(ours, theirs.numpy(), 1e-3, 1e-4)
 
 
 def _has_foreign_hooks(modules: Iterable[nn.Module]) -> bool:
@@ -188,19 +245,35 @@ def derive(
     :param noise: the policy's `StateDependentNoiseDistribution`, if it has one.
     """
     parts = [part for root in (extractor, *stack) for part in root.modules()]
-    if _has_foreign_hooks([owner, *parts]) or any(overridden(part, ["forward", "_conv_forward"]) for part in parts):
+    patched = [part for part in parts if is_library_module(part) and overridden(part, ["forward", "_conv_forward"])]
+    if patched or _has_foreign_hooks([owner, *parts]):
         return None
     if not all(weight.is_cpu and weight.dtype == th.float32 for weight in parameters.tensors):
         return None
     if (features := _features(owner, extractor)) is None:
         return None
     (encode, trunk), own = features, set(map(id, parameters.tensors))
-    borrowed = bool(trunk) and own.isdisjoint(_weight_ids(trunk))
-    weights = _weight_ids(stack if borrowed else [*trunk, *stack])
+    borrowed = bool(trunk) and own.isdisjoint(id(weight) for root in trunk for weight in root.parameters())
+    shapes = _encoded_shapes(owner.observation_space)
+    keys = dict(
+        zip(shapes, starmap(slice, pairwise(accumulate(map(math.prod, shapes.values()), initial=0))), strict=True)
+    )
+    converters = (
+        _Converter(None if borrowed else parameters, trunk in ([], [extractor]), keys),
+        _Converter(parameters, True, {}),
+    )
+    try:
+        front, back = converters[0](trunk), converters[1](stack)
+    except UnknownError:
+        return None
+    weights = converters[1].weight_ids + converters[0].weight_ids * (not borrowed)
     if len(set(weights)) < len(weights) or set(weights) != own - {id(log_std)}:
         return None  # Tied weights need their gradients summed.
-    front, back = _layers(trunk, None if borrowed else parameters, not trunk), _layers(stack, parameters, True)
-    if front is None or not back or not isinstance((back if borrowed else front + back)[0], numpy_layers.Weighted):
+    if not back or not isinstance((back if borrowed else front + back)[0], numpy_layers.Weighted | Graph):
+        return None
+    if trunk == [extractor] and not _agrees(front, trunk, shapes):
+        return None
+    if any(type(layer) is Graph for layer in back) and not _agrees(back, stack, {WHOLE: (extractor.features_dim,)}):  # type: ignore[dict-item]
         return None
     if log_std is not None and noise is not None:
         plain = noise.full_std and not (noise.use_expln or noise.learn_features) and log_std.requires_grad

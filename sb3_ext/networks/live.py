@@ -8,7 +8,11 @@ import torch as th
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from sb3_ext.networks.stock import is_library_module
+
 Derived = TypeVar("Derived")
+#: The attributes of a user's module that have these types are watched, so a traced graph may depend on them.
+SETTINGS = int, float, bool, str, tuple, type(None)
 _METHODS = (
     "forward",
     "_predict",
@@ -17,6 +21,8 @@ _METHODS = (
     "get_distribution",
     "predict_values",
     "extract_features",
+    "forward_actor",
+    "forward_critic",
 )
 
 
@@ -32,7 +38,7 @@ class Snapshot:
     A change of the weights' values needs no notice, since networks share their memory.
     """
 
-    def __init__(self, policy: nn.Module, parts: Iterable[nn.Module]) -> None:
+    def __init__(self, policy: nn.Module, parts: list[nn.Module]) -> None:
         self._policy = policy
         self._modules = modules = list({policy, *(module for part in parts for module in part.modules())})
         self._tables = hook_tables(modules) + [table for one in modules for table in (vars(one), one._parameters)]
@@ -41,6 +47,14 @@ class Snapshot:
         self._children_then = [dict(children) for children in self._children]
         slots = [(m._parameters, name) for m in modules for name, weight in m._parameters.items() if weight is not None]
         self._owners, self._names = [table for table, _ in slots], [name for _, name in slots]
+        # The general path depends on the whole policy, and runs its code anew at each call.
+        tables = [] if policy in parts else [vars(module) for module in modules if not is_library_module(module)]
+        self._settings = [
+            (table, name, value)
+            for table in tables
+            for name, value in table.items()
+            if type(value) in SETTINGS and name != "training"
+        ]
         self._weights_then, self._code_then = self._weights(), self._code()
 
     def _weights(self) -> list[tuple[int, bool, Any]]:
@@ -58,6 +72,7 @@ class Snapshot:
             and list(map(len, self._tables)) == self._sizes
             and self._children == self._children_then
             and self._weights() == self._weights_then
+            and (not self._settings or all(table.get(name) is value for table, name, value in self._settings))
         )
 
     def holds_throughout(self, policy: nn.Module) -> bool:

@@ -68,3 +68,10 @@ class SmallCNN(BaseFeaturesExtractor):
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         return self.cnn(observations if self.channels_first else observations.permute(0, 3, 1, 2))
+
+
+class NormalizedReLU(nn.Module):
+    """A ReLU after a LayerNorm without weights, which keeps Q-learning from running away (Gallici et al. 2024)."""
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        return nn.functional.layer_norm(inputs, inputs.shape[-1:]).relu()

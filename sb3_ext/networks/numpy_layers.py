@@ -60,7 +60,7 @@ def sum_rows(matrix: np.ndarray, total: np.ndarray) -> None:
 class Weighted(Layer):
     """A map that is linear in its inputs and in its weights. Without `parameters`, it only runs forward."""
 
-    def __init__(self, module: nn.Linear | nn.Conv2d, parameters: ParameterVector | None) -> None:
+    def __init__(self, module: nn.Linear | nn.Conv2d | nn.LayerNorm, parameters: ParameterVector | None) -> None:
         assert module.bias is not None
         self.weight, self.bias = module.weight.detach().numpy(), module.bias.detach().numpy()
         if parameters is not None:
@@ -200,9 +200,68 @@ def activation(module: nn.Module) -> Activation | None:
         return Activation(
             lambda x: x * ndtr(x), lambda x, y, v: v * (ndtr(x) + x * np.exp(-x * x / 2) / math.sqrt(math.tau))
         )
+    if type(module) is nn.Sigmoid:
+        return Activation(expit, lambda x, y, v: v * y * (1 - y))
     if type(module) is nn.SiLU:
         return Activation(lambda x: x * expit(x), lambda x, y, v: v * (y + expit(x) * (1 - y)))
     return None
+
+
+@vectorized
+def _normalize_rows(inputs: np.ndarray, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each row with mean 0 and variance 1, and the gains that did that."""
+    outputs, gains, width = np.empty_like(inputs), np.empty(len(inputs), np.float32), np.float32(inputs.shape[1])
+    for row in range(len(inputs)):
+        total = squares = np.float32(0)
+        for column in range(inputs.shape[1]):
+            total += inputs[row, column]
+        mean = total / width
+        for column in range(inputs.shape[1]):
+            squares += (inputs[row, column] - mean) * (inputs[row, column] - mean)
+        gains[row] = gain = np.float32(1 / math.sqrt(squares / width + epsilon))
+        for column in range(inputs.shape[1]):
+            outputs[row, column] = (inputs[row, column] - mean) * gain
+    return outputs, gains
+
+
+@vectorized
+def _normalization_chain(inputs: np.ndarray, vector: np.ndarray, epsilon: float) -> np.ndarray:
+    """Multiplies by the Jacobian, which is symmetric."""
+    (normal, gains), width = _normalize_rows(inputs, epsilon), np.float32(inputs.shape[1])
+    for row in range(len(inputs)):
+        total = along = np.float32(0)
+        for column in range(inputs.shape[1]):
+            total += vector[row, column]
+            along += vector[row, column] * normal[row, column]
+        total, along, gain = total / width, along / width, gains[row]
+        for column in range(inputs.shape[1]):
+            normal[row, column] = (vector[row, column] - total - normal[row, column] * along) * gain
+    return normal
+
+
+def normalization(epsilon: float = 1e-5) -> Activation:
+    """A LayerNorm without its weights."""
+    return Activation(lambda x: _normalize_rows(x, epsilon)[0], lambda x, y, v: _normalization_chain(x, v, epsilon))
+
+
+class Affine(Weighted):
+    """A LayerNorm's weights."""
+
+    def _apply(self, inputs: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+        outputs = inputs * weight
+        if bias is not None:
+            add_to_rows(outputs, bias)
+        return outputs
+
+    def input_gradient(self, inputs: np.ndarray, outputs: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return gradient * self.weight
+
+    def store_weight_gradient(self, inputs: np.ndarray, gradient: np.ndarray) -> None:
+        sum_rows(gradient * inputs, self.weight_gradient)
+        sum_rows(gradient, self.bias_gradient)
+
+    def squared_gradient_norms(self, inputs: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return np.einsum("nk,nk->n", gradient * gradient, inputs * inputs + 1)
 
 
 @vectorized

@@ -107,4 +107,4 @@ def q_network(module: sb3.QNetwork, policy: BasePolicy) -> tuple[Network, list[n
         if fast is not None:
             return fast, [module]
     forward = partial(_logits, module) if logits else lambda observations: module(observations) / value_scale(policy)
-    return TorchNetwork(module, forward, parameters, train_mode=True), [module]
+    return TorchNetwork(module, forward, parameters, train_mode=True), [policy]

@@ -20,6 +20,10 @@ def is_stock(owner: Any, method: str) -> bool:
     return function is not None and _from_libraries(function) and method not in vars(owner)
 
 
+def is_library_module(module: Any) -> bool:
+    return type(module).__module__.partition(".")[0] in _LIBRARIES
+
+
 def overridden(owner: Any, methods: Iterable[str]) -> list[str]:
     """Those of `methods` that `owner` has, and that are a user's."""
     return [method for method in methods if hasattr(owner, method) and not is_stock(owner, method)]
