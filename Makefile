@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint docs oldest package bench learning
+.PHONY: demo test lint docs oldest package upstream bench learning
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,12 @@ oldest: $(VENV)/.dev
 
 package: $(VENV)/.dev
 	$(BIN)/python tests/installed.py
+
+# SB3's and sb3-contrib's own tests, with our PPO, A2C, TRPO and DQN in place of theirs.
+upstream: $(VENV)/.dev
+	$(BIN)/pip download --quiet --constraint constraints.txt --no-deps --no-binary :all: --dest $(VENV)/upstream stable_baselines3 sb3_contrib
+	cd $(VENV)/upstream && for file in *.tar.gz; do tar xf $$file $${file%.tar.gz}/tests && (cd $${file%.tar.gz} && \
+		OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/tests/upstream $(abspath $(BIN))/pytest -c /dev/null --rootdir . -p swap --numprocesses 2 tests) || exit 1; done
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py $(ONLY)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import KW_ONLY, InitVar
+from inspect import isroutine
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
@@ -47,7 +48,7 @@ from sb3_ext.networks.actor_critic import POLICIES, Actor
 from sb3_ext.networks.derive import is_quicker_on_cpu
 from sb3_ext.networks.live import DerivedCache, live
 from sb3_ext.networks.network import Observations
-from sb3_ext.networks.stock import overridden
+from sb3_ext.networks.stock import is_library_module, overridden
 from sb3_ext.networks.units import units_of, value_scale, with_units
 from tabular_envs import FiniteMDP
 
@@ -251,8 +252,17 @@ class Agent(BaseAlgorithm):
             self._locals, self._logged = LazyLocals(locals()), self._log_count()
             with self._running(callback):
                 callback.on_training_start(self._locals, globals())
-                while self.num_timesteps < total_timesteps and self._advance(callback):
-                    interrupts.checkpoint()
+                is_ours = is_library_module(self) and not any(
+                    isroutine(getattr(type(self), name, None)) for name in vars(self)
+                )
+                try:
+                    while self.num_timesteps < total_timesteps:
+                        self._derived.begin(is_ours and not self._watched)
+                        if not self._advance(callback):
+                            break
+                        interrupts.checkpoint()
+                finally:
+                    self._derived.begin(False)
             callback.on_training_end()
         return self
 

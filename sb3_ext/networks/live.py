@@ -92,15 +92,28 @@ class live(Generic[Derived]):
     def __get__(self, agent: Any, owner: type | None = None) -> Derived:
         if agent is None:
             return self  # type: ignore[return-value]
-        cached = agent._derived.get(self._name)
+        derived, name = agent._derived, self._name
+        if name in derived.checked:
+            return derived.checked[name]
+        cached = derived.get(name)
         if cached is None or not cached[1].holds(agent.policy):
             value, parts = self._build(agent)
-            cached = agent._derived[self._name] = value, Snapshot(agent.policy, parts)
+            cached = derived[name] = value, Snapshot(agent.policy, parts)
+        if derived.is_undisturbed:
+            derived.checked[name] = cached[0]
         return cached[0]
 
 
 class DerivedCache(dict):
     """Views of one policy's memory are of no use to a copy, so copies and pickles of the cache are empty."""
+
+    def __init__(self) -> None:
+        self.begin(False)
+
+    def begin(self, is_undisturbed: bool) -> None:
+        """:param is_undisturbed: no callback or override runs until the next call, so one check of each will do."""
+        self.is_undisturbed = is_undisturbed
+        self.checked: dict[str, Any] = {}
 
     def __reduce__(self) -> tuple[type, tuple]:
         return DerivedCache, ()

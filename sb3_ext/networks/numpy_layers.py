@@ -11,6 +11,7 @@ from torch import nn
 
 from sb3_ext.networks import modules
 from sb3_ext.networks.parameters import ParameterVector
+from sb3_ext.ops.activations import tanh
 from sb3_ext.ops.jit import vectorized
 
 
@@ -163,6 +164,15 @@ def _relu_chain(inputs: np.ndarray, outputs: np.ndarray, vector: np.ndarray) -> 
 
 
 @vectorized
+def _tanh(inputs: np.ndarray) -> np.ndarray:
+    outputs = np.empty(inputs.size, np.float32)
+    flat = inputs.ravel()
+    for index in range(len(flat)):
+        outputs[index] = tanh(flat[index])
+    return outputs.reshape(inputs.shape)
+
+
+@vectorized
 def _tanh_chain(inputs: np.ndarray, outputs: np.ndarray, vector: np.ndarray) -> np.ndarray:
     return vector * (np.float32(1) - outputs * outputs)
 
@@ -183,12 +193,15 @@ def _elu_chain(inputs: np.ndarray, outputs: np.ndarray, vector: np.ndarray, alph
     return vector * ((inputs > 0) + (outputs + alpha) * (inputs <= 0))
 
 
+RELU, TANH = Activation(_relu, _relu_chain), Activation(_tanh, _tanh_chain)
+
+
 def activation(module: nn.Module) -> Activation | None:
     """The counterpart of an activation, or None if `module` is not one that we know."""
     if type(module) is nn.ReLU:
-        return Activation(_relu, _relu_chain)
+        return RELU
     if type(module) is nn.Tanh:
-        return Activation(np.tanh, _tanh_chain)
+        return TANH
     if type(module) is nn.LeakyReLU:
         leak = np.float32(module.negative_slope)
         return Activation(lambda x: _leaky(x, x, leak), lambda x, y, v: _leaky(x, v, leak))

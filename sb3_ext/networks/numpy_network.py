@@ -6,10 +6,50 @@ from typing import Any
 import numpy as np
 
 from sb3_ext.networks.network import Network, Observations, Tape
-from sb3_ext.networks.numpy_layers import Layer
+from sb3_ext.networks.numpy_layers import RELU, TANH, Layer, Linear
 from sb3_ext.networks.parameters import ParameterVector
+from sb3_ext.ops.activations import tanh
+from sb3_ext.ops.jit import vectorized
 
 Encoder = Callable[[Any], np.ndarray]
+#: Up to this many multiplications, one compiled call for a stack of layers is quicker than BLAS for each.
+SMALL_WORK = 40_000
+_PLAIN, _RELU, _TANH = range(3)
+
+
+@vectorized
+def _run_dense(inputs: np.ndarray, values: np.ndarray, plan: np.ndarray, outputs: np.ndarray) -> None:
+    """:param plan: for each layer, where its weight and bias start in `values`, the weight's shape, the activation."""
+    for row in range(len(inputs)):
+        features = inputs[row].copy()
+        for weight_start, bias_start, width, size, activation in plan:
+            if size != len(features):
+                raise ValueError("A linear layer's inputs are not as many as it was made for")
+            results = np.empty(width, np.float32)
+            weights = values[weight_start : weight_start + width * size].reshape(width, size)
+            for unit in range(width):
+                total = values[bias_start + unit]
+                for column in range(size):
+                    total += weights[unit, column] * features[column]
+                results[unit] = total
+            for unit in range(width if activation == _TANH else 0):
+                results[unit] = tanh(results[unit])
+            for unit in range(width if activation == _RELU else 0):
+                results[unit] = max(results[unit], np.float32(0))
+            features = results
+        for unit in range(len(features)):
+            outputs[row, unit] = features[unit]
+
+
+def _dense_plan(layers: list[Layer]) -> tuple[np.ndarray, list[Layer]]:
+    """For `_run_dense` on the first layers, as far as they suit it; and the layers after those."""
+    plan, rest = [], list(layers)
+    while rest and isinstance(rest[0], Linear) and hasattr(rest[0], "weight_span"):
+        layer: Any = rest.pop(0)
+        activation = {id(RELU): _RELU, id(TANH): _TANH}.get(id(rest[0]) if rest else 0, _PLAIN)
+        plan.append((layer.weight_span.start, layer.bias_span.start, *layer.weight.shape, activation))
+        rest = rest[activation != _PLAIN :]
+    return np.array(plan, np.int64), rest
 
 
 class NumpyTape(Tape):
@@ -56,13 +96,18 @@ class NumpyNetwork(Network):
 
     def __init__(self, encode: Encoder, layers: list[Layer], parameters: ParameterVector, trunk_depth: int = 0) -> None:
         self._encode, self._layers, self.parameters, self.trunk_depth = encode, layers, parameters, trunk_depth
+        self._plan, self._after_plan = _dense_plan(layers)
+        self._most_planned_rows = SMALL_WORK // parameters.size if len(self._plan) else 0
 
     def _noisy_layers(self) -> list[Layer]:
         return [layer.with_noise() for layer in self._layers]
 
     def __call__(self, observations: Observations, noisy: bool = False) -> np.ndarray:
-        features = self._encode(observations)
-        for layer in self._noisy_layers() if noisy else self._layers:
+        features, layers = self._encode(observations), self._noisy_layers() if noisy else self._layers
+        if len(features) <= self._most_planned_rows and not noisy:
+            inputs, features, layers = features, np.empty((len(features), self._plan[-1, 2]), "f"), self._after_plan
+            _run_dense(inputs, self.parameters.values, self._plan, features)
+        for layer in layers:
             features = layer.forward(features)
         return features
 

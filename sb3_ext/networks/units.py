@@ -22,8 +22,10 @@ from sb3_ext.ops.moments import feature_gains, magnitude, merge_moments
 WHOLE = "observation"
 #: Until the statistics take it in, a value far beyond all earlier ones is clipped at this many scales.
 CLIP = 10.0
-#: The size of the returns, in the units in which networks learn. At 1, Adam's steps blur small gaps between actions.
+#: The size of the returns, in the units in which Q-learning works. At 1, Adam's steps blur small gaps between actions.
 RETURN_SIZE = 8.0
+#: The same for an actor's critic, which must above all keep up.
+CRITIC_RETURN_SIZE = 1.0
 
 
 class Moments(nn.Module):
@@ -95,6 +97,7 @@ class Units(nn.Module):
         self.keys = list(periods)
         self.observations = nn.ModuleList(Standardizer(math.prod(parts[k].shape or ()), periods[k]) for k in self.keys)
         self.returns = Moments(1)
+        self.return_size = CRITIC_RETURN_SIZE if hasattr(policy, "value_net") else RETURN_SIZE
         self.register_buffer("scale", th.ones(()))
         transform = np.zeros((2, 0))
         if isinstance(actions, spaces.Box) and not policy.squash_output:
@@ -155,7 +158,7 @@ class Units(nn.Module):
         if math.isinf(self.returns.count) or (known and not all(weight.requires_grad for weight in weights)):
             return
         if size := magnitude(self.returns.merge(returns.reshape(-1, 1))):
-            self.scale.fill_(size / RETURN_SIZE)
+            self.scale.fill_(size / self.return_size)
             for weight in weights if known else ():
                 weight.data *= before / self.value_scale
 

@@ -7,19 +7,74 @@ from itertools import accumulate, pairwise
 import numpy as np
 from scipy.special import expit, log_expit
 
+from sb3_ext.ops.exploration import draw
+from sb3_ext.ops.jit import compiled, vectorized
+
 LinearMap = Callable[[np.ndarray], np.ndarray]
 #: The logit of an illegal action. Its probability is exactly 0, but unlike with −∞, so is 0·log 0.
 FORBIDDEN = np.float32(-1e12)
 
 
+@compiled
+def _less_greatest(rows: np.ndarray) -> np.ndarray:
+    """NumPy is slow to reduce a short last axis, and Numba is slow at `exp`, so the two take turns."""
+    shifted = np.empty_like(rows)
+    for row in range(rows.shape[0]):
+        greatest = rows[row, 0]
+        for column in range(rows.shape[1]):
+            greatest = max(greatest, rows[row, column])
+        for column in range(rows.shape[1]):
+            shifted[row, column] = rows[row, column] - greatest
+    return shifted
+
+
+@vectorized
+def _normalize(weights: np.ndarray, logs: np.ndarray | None) -> None:
+    """Make each row of `weights` sum to 1 or, given their `logs`, make those the logs of such a row."""
+    for row in range(weights.shape[0]):
+        total = weights[row].sum()
+        if logs is None:
+            for column in range(weights.shape[1]):
+                weights[row, column] /= total
+        else:
+            log_total = np.log(total)
+            for column in range(weights.shape[1]):
+                logs[row, column] -= log_total
+
+
+def _shifted(logits: np.ndarray) -> np.ndarray:
+    rows = logits.reshape(-1, logits.shape[-1])
+    return _less_greatest(np.ascontiguousarray(rows, None if rows.dtype.kind == "f" else float))
+
+
 def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - np.maximum.reduce(logits, axis=-1, keepdims=True)
-    return shifted - np.log(np.add.reduce(np.exp(shifted), axis=-1, keepdims=True))
+    _normalize(np.exp(shifted := _shifted(logits)), shifted)
+    return shifted.reshape(logits.shape)
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - np.maximum.reduce(logits, axis=-1, keepdims=True))
-    return weights / np.add.reduce(weights, axis=-1, keepdims=True)
+    _normalize(weights := np.exp(_shifted(logits)), None)
+    return weights.reshape(logits.shape)
+
+
+@compiled
+def _draw_from_logits(logits: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    weights = np.exp(_less_greatest(logits))
+    _normalize(weights, None)
+    return draw(weights, uniforms)[0]
+
+
+@compiled
+def _entries(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    return np.array([rows[row, columns[row]] for row in range(len(rows))])
+
+
+@compiled
+def _one_hot_less(probabilities: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    result = -probabilities
+    for row in range(len(actions)):
+        result[row, actions[row]] += 1
+    return result
 
 
 class Distribution(ABC):
@@ -68,18 +123,16 @@ class Categorical(Distribution):
     """Outputs are logits; actions are `[N]`."""
 
     def sample(self, outputs: np.ndarray) -> np.ndarray:
-        return (outputs + np.random.gumbel(size=outputs.shape)).argmax(1)
+        return _draw_from_logits(np.ascontiguousarray(outputs), np.random.random(len(outputs)))
 
     def mode(self, outputs: np.ndarray) -> np.ndarray:
         return outputs.argmax(1)
 
     def log_prob(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return log_softmax(outputs)[np.arange(len(actions)), actions]
+        return _entries(log_softmax(outputs), actions)
 
     def score(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        score = -softmax(outputs)
-        score[np.arange(len(actions)), actions] += 1
-        return score
+        return _one_hot_less(softmax(outputs), actions)
 
     def entropy(self, outputs: np.ndarray) -> np.ndarray:
         log_probs = log_softmax(outputs)

@@ -27,6 +27,7 @@ def first_steps(ends: np.ndarray) -> np.ndarray:
     return np.r_[0, ends.nonzero()[0] + 1][ends.cumsum() - ends]
 
 
+@compiled
 def generalized_advantages(
     rewards: np.ndarray, values: np.ndarray, final_values: np.ndarray, ends: np.ndarray, gamma: float, gae_lambda: float
 ) -> np.ndarray:
@@ -34,8 +35,11 @@ def generalized_advantages(
 
     :param final_values: `[N]`; where `ends` is set, the value of the state reached (0 after termination).
     """
-    next_values = np.where(ends, final_values, np.roll(values, -1))
-    return discounted_sums(rewards + gamma * next_values - values, ends, gamma * gae_lambda)
+    errors = np.empty(len(rewards))
+    for step in range(len(rewards)):
+        following = final_values[step] if ends[step] else values[(step + 1) % len(values)]
+        errors[step] = rewards[step] + gamma * following - values[step]
+    return discounted_sums(errors, ends, gamma * gae_lambda)
 
 
 @compiled

@@ -185,7 +185,9 @@ class StepBuffer(RolloutBuffer):
     def edits(self, as_stored: bool) -> dict[str, np.ndarray]:
         """The estimates that a user's code has changed. With `as_stored`, all of them if any was ever read or set."""
         known = [name for name in ESTIMATES if name in vars(self)]
-        changed = [name for name in known if not np.array_equal(vars(self)[name], self._as_estimated.get(name, ()))]
+        changed = [
+            name for name in known if not np.array_equal(vars(self)[name], self._as_estimated.get(name, ()), True)
+        ]
         return {name: self._scaled(name) for name in (ESTIMATES if as_stored and known else changed)}
 
     def rollout(self) -> Rollout:

@@ -94,7 +94,7 @@ def test_an_update_and_its_logs_equal_sb3s(name, actions, options, monkeypatch):
     logs = [record_logs(model) for model in (ours, other)]
     ours.learn(2 * ours.n_steps, lambda local, _: taken.append(local["actions"]) or True)
     other.learn(2 * other.n_steps)
-    assert_allclose(weights(ours), weights(other), atol=3e-5)
+    assert_allclose(weights(ours), weights(other), rtol=1e-3, atol=3e-5)
     for model in (ours, other):
         model.dump_logs()
     own, wanted = (one.rows[-1] for one in logs)

@@ -121,6 +121,7 @@ class Worker:
         while agent.num_timesteps < self._first + n_steps:
             PolicyGradientAlgorithm._advance(agent, self._callback)
         masks, agent._mask_memory = agent._mask_memory, MaskMemory(agent.observation_space)
+        masks = masks or MaskMemory(agent.observation_space)
         counts = agent.num_timesteps - self._first, agent._n_updates - n_updates
         return Report(*counts, self._steps, dict(agent.logger.name_to_value), masks)
 
