@@ -31,10 +31,14 @@ def chance_by_behavior(tables: Tables, state: int, mask: np.ndarray, epsilon: fl
 
 @inlined
 def by_behavior(tables: Tables, state: int, mask: np.ndarray, epsilon: float) -> int:
-    left, chosen = uniform(tables.generator), 0
-    for action in range(len(mask)):
-        probability = chance_by_behavior(tables, state, mask, epsilon, action)
-        chosen, left = action if probability > 0 and left >= 0 else chosen, left - probability
+    row, drawn, total, count = tables.behavior_policy[state], uniform(tables.generator), 0.0, 0
+    for action in range(len(row)):
+        total, count = total + (row[action] if mask[action] else 0.0), count + mask[action]
+    scale, even = (1 - epsilon) / total if total > 0 else 0.0, (epsilon if total > 0 else 1.0) / count
+    chosen, below = 0, 0.0
+    for action in range(len(row)):
+        probability = scale * row[action] + even if mask[action] else 0.0
+        chosen, below = action if (probability > 0) & (drawn >= below) else chosen, below + probability
     return chosen
 
 

@@ -62,7 +62,7 @@ def _tables_of(agent: Any, earlier: Tables | None) -> Tables:
         memory = earlier[-6:]
     else:
         n_places = policy.n_states * (policy.n_actions + 1) * agent.BY_EPISODE
-        steps = np.zeros((n_envs, capacity), np.int64), np.zeros((n_envs, 2, capacity))
+        steps = np.zeros((n_envs, capacity), np.uint32), np.zeros((n_envs, 2, capacity))
         rest = np.zeros((n_envs, capacity, width), bool), np.zeros(n_envs, np.int64), np.zeros(n_places, np.int32)
         memory = np.full(5, -1.0), *steps, *rest
     q, counts, behavior = policy.table("estimates"), policy.table("estimate_weights"), agent._behavior_table()

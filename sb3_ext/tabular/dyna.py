@@ -16,15 +16,17 @@ from sb3_ext.tabular.tables import Place, Step, Tables, best_value, note, place_
 
 #: A *pair* is a state and an action, numbered s·A + a. `listed` and `queued` are lists of pairs, by position.
 PAIR = np.dtype(
-    [(name, np.int64) for name in ("first_outcome", "last_tried", "is_listed", "listed", "queued", "position")]
-    + [("priority", np.float64)]
+    [(name, np.uint32) for name in ("first_outcome", "is_listed", "listed", "queued", "position")]
+    + [("last_tried", np.int64), ("count", np.float64), ("priority", np.float64)],
+    align=True,
 )
 #: Outcomes are chained by pair and by next state, which is `END` after a termination. The outcome 0 ends a chain.
 OUTCOME = np.dtype(
-    [(name, np.int64) for name in ("pair", "next_state", "same_pair", "same_next_state")]
-    + [("count", np.float64), ("reward", np.float64)]
+    [(name, np.uint32) for name in ("pair", "next_state", "same_pair", "same_next_state")]
+    + [("share", np.float64), ("reward", np.float64)],
+    align=True,
 )
-END = -1
+END = 2**32 - 1
 N_OUTCOMES, N_LISTED, N_QUEUED, N_UPDATES = range(4)
 
 
@@ -49,12 +51,14 @@ def _list(known: Experience, pair: Place) -> None:
 def _remember(known: Experience, step: Step, only_latest: bool, tries_all: bool) -> Place:
     """Count the step's outcome, and return its pair. With `tries_all`, the state's untried actions are planned too."""
     pair, reached, found = np.int64(place_of(step)), END if step.terminated else np.int64(step.next_state), 0
-    index = known.pairs[pair].first_outcome
+    own = known.pairs[pair]
+    own.count, own.last_tried, index = 1 if only_latest else own.count + 1, step.age, own.first_outcome
+    gain = 1 / own.count
     while index:
         outcome, same = known.outcomes[index], known.outcomes[index].next_state == reached
         for action in range(len(step.mask) if same and reached != END else 0):
             same &= known.masks[index, action] == step.next_mask[action]
-        outcome.count, found, index = 0 if only_latest else outcome.count, index if same else found, outcome.same_pair
+        outcome.share, found, index = outcome.share * (1 - gain), index if same else found, outcome.same_pair
     if not found:
         known.sizes[N_OUTCOMES] = found = known.sizes[N_OUTCOMES] + 1
         outcome = known.outcomes[found]
@@ -64,9 +68,9 @@ def _remember(known: Experience, step: Step, only_latest: bool, tries_all: bool)
             outcome.same_next_state, known.arrivals[reached] = known.arrivals[reached], found
         for action in range(len(step.mask)):
             known.masks[found, action] = step.next_mask[action]
-    outcome, known.pairs[pair].last_tried = known.outcomes[found], step.age
-    outcome.count += 1
-    outcome.reward = step.reward if only_latest else outcome.reward + (step.reward - outcome.reward) / outcome.count
+    outcome = known.outcomes[found]
+    outcome.share += gain
+    outcome.reward += (step.reward - outcome.reward) * gain / outcome.share
     for action in range(len(step.mask)):
         if action == step.action or (tries_all and step.mask[action]):
             _list(known, pair - step.action + action)
@@ -84,18 +88,17 @@ def _largest(row: np.ndarray) -> float:
 @internal
 def _target(tables: Tables, known: Experience, step: Step, pair: int, bonus: float) -> float:
     """The mean of r + γ max Q(s′,·) over a pair's outcomes, plus κ√τ. An untried action stays put and pays nothing."""
-    total, count, index = 0.0, 0.0, known.pairs[pair].first_outcome
+    total, index = 0.0, known.pairs[pair].first_outcome
     if not index:
-        total, count = step.gamma * _largest(tables.q[pair // len(step.mask)]), 1.0
+        total = step.gamma * _largest(tables.q[pair // len(step.mask)])
     while index:
         outcome, following = known.outcomes[index], 0.0
-        if outcome.next_state != END and outcome.count > 0:
+        if (outcome.next_state != END) & (outcome.share > 0):
             following = best_value(tables.q[outcome.next_state], known.masks[index])
             if following == -np.inf:  # The env has changed, and none of those actions is legal any more.
                 following = _largest(tables.q[outcome.next_state])
-        total, count = total + outcome.count * (outcome.reward + step.gamma * following), count + outcome.count
-        index = outcome.same_pair
-    return total / count + (bonus * math.sqrt(step.age - known.pairs[pair].last_tried) if bonus else 0.0)
+        total, index = total + outcome.share * (outcome.reward + step.gamma * following), outcome.same_pair
+    return total + (bonus * math.sqrt(step.age - known.pairs[pair].last_tried) if bonus else 0.0)
 
 
 @internal
@@ -104,12 +107,11 @@ def _plan(tables: Tables, known: Experience, step: Step, pair: int, bonus: float
     q, size = tables.q.flat, step.learning_rate if step.learning_rate >= 0 else 1.0
     if q[pair] != -np.inf:
         q[pair] += size * (_target(tables, known, step, pair, bonus) - q[pair])
-    known.sizes[N_UPDATES] += 1
 
 
 @internal
 def _any_pair(tables: Tables, known: Experience) -> int:
-    return known.pairs[int(uniform(tables.generator) * known.sizes[N_LISTED])].listed
+    return known.pairs[np.uint32(uniform(tables.generator) * known.sizes[N_LISTED])].listed
 
 
 @internal
@@ -120,6 +122,7 @@ def dyna_q(
     _remember(_experience, step, _latest, exploration_bonus > 0)
     for _ in range(planning_steps):
         _plan(tables, _experience, step, _any_pair(tables, _experience), exploration_bonus)
+    _experience.sizes[N_UPDATES] += planning_steps
 
 
 @internal
@@ -182,12 +185,13 @@ def prioritized_sweeping(
         pair = _most_urgent(known)
         old = q[pair]
         _plan(tables, known, step, pair, bonus)
+        known.sizes[N_UPDATES] += 1
         if pair == taken:
             size = step.learning_rate if step.learning_rate > 0 else 1.0
             note(tables, pair, old, old + (q[pair] - old) / size, size, q[pair])
         index = known.arrivals[pair // len(step.mask)]
         while index:
-            if known.outcomes[index].count > 0:
+            if known.outcomes[index].share > 0:
                 _queue(tables, known, step, known.outcomes[index].pair, bonus, priority_threshold)
             index = known.outcomes[index].same_next_state
 

@@ -145,8 +145,8 @@ def chance(row: np.ndarray, mask: np.ndarray, action: int) -> float:
     """A fixed policy's probability once masked actions are taken out; uniform if that leaves nothing."""
     total, count = 0.0, 0
     for other in range(len(row)):
-        total, count = total + row[other] * mask[other], count + mask[other]
-    return mask[action] * (row[action] / total if total > 0 else 1 / count)
+        total, count = total + (row[other] if mask[other] else 0.0), count + mask[other]
+    return (row[action] / total if total > 0 else 1 / count) if mask[action] else 0.0
 
 
 @inlined

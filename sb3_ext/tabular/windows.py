@@ -11,13 +11,13 @@ from sb3_ext.tabular.tables import Step, Tables, epsilon_greedy_chance, expected
 @internal
 def store(tables: Tables, step: Step, number: float) -> int:
     """Keep a step, with a ratio or a probability. Returns how many are kept."""
-    size = tables.sizes[step.env]
+    size = np.uint32(tables.sizes[step.env])
     tables.places[step.env, size] = place_of(step)
     tables.numbers[step.env, 0, size], tables.numbers[step.env, 1, size] = step.reward, number
     for action in range(tables.masks.shape[2]):
         tables.masks[step.env, size, action] = step.mask[action]
     tables.sizes[step.env] = size + 1
-    return size + 1
+    return tables.sizes[step.env]
 
 
 @internal
@@ -26,7 +26,7 @@ def forget(tables: Tables, env: int, count: int) -> None:
     places, numbers, masks = tables.places[env], tables.numbers[env], tables.masks[env]
     tables.sizes[env] -= count
     for index in range(tables.sizes[env]):
-        later = index + count
+        later = np.uint32(index + count)
         places[index], numbers[0, index], numbers[1, index] = places[later], numbers[0, later], numbers[1, later]
         for action in range(masks.shape[1]):
             masks[index, action] = masks[later, action]
@@ -75,7 +75,7 @@ def n_step_expected_sarsa(tables: Tables, step: Step, n_steps: int) -> None:
 @internal
 def n_step_td(tables: Tables, step: Step, probability: float, n_steps: int) -> None:
     """G_t = ρ_t(r_t + γG_{t+1}) + (1 − ρ_t)V(s_t), the book's equation 7.13. Q(s,a) moves toward r_t + γG_{t+1}."""
-    size, n_actions = store(tables, step, importance_ratio(tables, step, probability)), len(step.mask)
+    size, n_actions = store(tables, step, importance_ratio(tables, step, probability)), np.uint32(len(step.mask))
     places, rewards, ratios = tables.places[step.env], tables.numbers[step.env, 0], tables.numbers[step.env, 1]
     n_due = _n_due(step, size, n_steps)
     if n_due:
@@ -108,7 +108,7 @@ def retrace(
             target = rewards[index] + step.gamma * following
             rewards[index] = target if index < n_due else rewards[index]
             if index > 0:
-                state, action = divmod(np.uint32(places[index]), np.uint32(len(step.mask)))
+                state, action = divmod(places[index], np.uint32(len(step.mask)))
                 row, mask = tables.q[state], tables.masks[step.env, index]
                 chance = epsilon_greedy_chance(row, row, mask, epsilon, action)
                 trace = trace_coefficient(_trace, chance, behavior[index], retrace_lambda)
