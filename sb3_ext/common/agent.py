@@ -377,7 +377,7 @@ class Agent(BaseAlgorithm):
         now = before + len(dones) - (0 if fillers is None else int(np.count_nonzero(fillers)))
         check_finite("reward", rewards, now)
         check_observations(self.observation_space, new_obs, now)
-        for index in dones.nonzero()[0]:
+        for index in dones.nonzero()[0].tolist():
             self._check_final(infos[index], now)
         self.num_timesteps = now
         if self._watched:

@@ -71,9 +71,10 @@ def check_format(what: str, version: int) -> None:
 
 def is_finite(values: Any) -> bool:
     """Of an array, a scalar, or a dict or tuple of them."""
-    if isinstance(values, dict | tuple):
-        return all(map(is_finite, values.values() if isinstance(values, dict) else values))
-    values = np.asarray(values)
+    if type(values) is not np.ndarray:
+        if isinstance(values, dict | tuple):
+            return all(map(is_finite, values.values() if isinstance(values, dict) else values))
+        values = np.asarray(values)
     # For a few numbers, Python is quicker than NumPy.
     quick = values.dtype.kind != "f" or (values.size <= 32 and math.isfinite(sum(values.ravel().tolist())))
     return quick or bool(np.isfinite(values).all())
@@ -88,13 +89,13 @@ def check_observations(space: spaces.Space, values: Any, timestep: int) -> None:
     """Of one observation or a batch, as an env returned it. A Box's bounds are often nominal, and are not held to."""
     if isinstance(space, spaces.Box):
         return check_finite("observation", values, timestep)
-    if isinstance(space, spaces.Dict | spaces.Tuple):
+    if isinstance(space, spaces.Discrete):
+        indices = sorted(np.asarray(values).ravel().tolist())
+        inside = indices[0] >= 0 and indices[-1] < space.n
+    elif isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
             check_observations(part, values[key], timestep)
         return None
-    if isinstance(space, spaces.Discrete):
-        indices = np.asarray(values).ravel().tolist()
-        inside = min(indices) >= 0 and max(indices) < int(space.n)
     else:
         inside = not isinstance(space, spaces.MultiDiscrete) or bool(
             ((space.nvec > values) & (np.array(values) >= 0)).all()

@@ -31,14 +31,15 @@ def chance_by_behavior(tables: Tables, state: int, mask: np.ndarray, epsilon: fl
 
 @inlined
 def by_behavior(tables: Tables, state: int, mask: np.ndarray, epsilon: float) -> int:
-    row, drawn, total, count = tables.behavior_policy[state], uniform(tables.generator), 0.0, 0
+    row, total = tables.behavior_policy[state], 0.0
     for action in range(len(row)):
-        total, count = total + (row[action] if mask[action] else 0.0), count + mask[action]
-    scale, even = (1 - epsilon) / total if total > 0 else 0.0, (epsilon if total > 0 else 1.0) / count
-    chosen, below = 0, 0.0
-    for action in range(len(row)):
-        probability = scale * row[action] + even if mask[action] else 0.0
-        chosen, below = action if (probability > 0) & (drawn >= below) else chosen, below + probability
+        total += row[action] * mask[action]
+    if total == 0 or (epsilon > 0 and uniform(tables.generator) < epsilon):
+        return epsilon_greedy(row, row, mask, 1.0, tables.generator)
+    drawn, below, chosen = uniform(tables.generator) * total, 0.0, 0
+    for action in range(len(row) - 1):
+        below += row[action] * mask[action]
+        chosen += below <= drawn
     return chosen
 
 

@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Callable
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from numba import typeof
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.extending import is_jitted
 
-from sb3_ext.tabular.loops import EXTRAS, loops_for
+from sb3_ext.tabular.loops import EXTRAS, Now, Playing, loops_for
 from sb3_ext.tabular.schedules import EXPLORATION
 from sb3_ext.tabular.tables import Tables
 from tabular_envs.jit import jit
@@ -86,12 +87,14 @@ class Binding:
                 raise ValueError(f"{self.owner}.rule takes {one.name}, but the agent has no attribute of that name")
         values = [getattr(agent, one.name, one.default) for one in parameters]
         casts: list[Callable[[Any], Any]] = [_CASTS.get(one.annotation, lambda value: value) for one in parameters]
-        self.settings = tuple(cast(value) for cast, value in zip(casts, values, strict=True))
+        self.settings = tuple(convert(value) for convert, value in zip(casts, values, strict=True))
         names = {*_WATCHED, *(one.name for one in parameters)}
         self._read = attrgetter(*(name for name in names if hasattr(agent, name)))
         self._seen = self._read(agent)
         compiled = rule if rule is None or is_jitted(rule) else _compiled(rule, _frozen(rule))
         self.loops = loops_for(compiled, self.extra, *agent._acting)
+        self._entry: Callable[..., None] | None = None
+        self._n_calls = 0
 
     def __reduce__(self) -> tuple[type, tuple]:
         return type(None), ()
@@ -108,3 +111,15 @@ class Binding:
             return loop(*arguments)
         except (NumbaError, UnsupportedBytecodeError) as error:
             raise ValueError(f"Numba cannot compile {self.owner}.rule, for the reason above. {_CURE}") from error
+
+    def learn_from_envs(self, now: Now, playing: Playing, steps: tuple[np.ndarray, ...], next_epsilon: float) -> None:
+        """:param steps: contiguous, and of the same dtypes at each call."""
+        arguments = self.tables, self.settings, now, self.visits, playing, steps, next_epsilon
+        if self._entry is not None:
+            return self._entry(*arguments)
+        self.call(loop := cast(Any, self.loops.learn_from_envs), *arguments)
+        self._n_calls += 1
+        if self._n_calls > 50 and is_jitted(loop):
+            # Checking the types of so many arrays costs more than a step does, so a long run does it once more only.
+            self._entry = loop.compile(tuple(map(typeof, arguments)))
+        return None

@@ -36,6 +36,7 @@ class EnvLoop:
     def __init__(self, agent: "Learner") -> None:
         self._agent, self._no_masks = agent, np.ones((agent.n_envs, agent.policy.n_actions), bool)
         self._mask_tables: Any = None
+        self._plain = type(agent.observation_space) is spaces.Discrete
         extra = agent._binding.extra
         #: Those that an override of `update` is given; None without one.
         self._keywords: list[str] | None = None
@@ -82,11 +83,16 @@ class EnvLoop:
             raise ValueError(f"Your own predict gave the actions {actions}, against the masks {masks}")
         return actions, np.ones(len(states))
 
-    def learn(self, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
+    def learn(
+        self, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
+    ) -> None:
         agent = self._agent
-        playing, stepper, plain = agent._playing, agent._stepper, type(agent.observation_space) is spaces.Discrete
-        reached = next_states = new_obs.astype(np.int64, copy=False) if plain else agent.policy.states_of(new_obs)[0]
-        terminated = cut = dones
+        playing, stepper = agent._playing, agent._stepper
+        if self.is_needed:
+            playing.actions[:] = actions
+        states = new_obs if self._plain else agent.policy.states_of(new_obs)[0]
+        reached = next_states = np.ascontiguousarray(states, np.int64)
+        terminated = cut = dones = np.ascontiguousarray(dones, bool)
         if len(ended := dones.nonzero()[0]):
             reached, terminated = next_states.copy(), dones.copy()
             for env in ended.tolist():
@@ -94,7 +100,7 @@ class EnvLoop:
                 reached[env] = self._last_row(infos[env], terminated[env], playing.states[env])
         masks = next_masks = self._no_masks
         if agent._last_masks is not None and stepper.masks is not None:
-            masks, next_masks = agent._last_masks, stepper.reached_masks
+            masks, next_masks = np.ascontiguousarray(agent._last_masks), np.ascontiguousarray(stepper.reached_masks)
             self.note_masks(next_states, stepper.masks)
             if len(ended):
                 seen = dones & stepper.reached_known & ~terminated
@@ -103,16 +109,17 @@ class EnvLoop:
         if agent.BY_EPISODE and agent.num_timesteps >= agent._total_timesteps and agent._closes_episode():
             cut = np.ones_like(dones)
 
-        binding, pace, step = agent._binding, agent._pace, (rewards, reached, terminated, cut, masks, next_masks)
-        binding.tables.latest[0] = -1
+        binding, pace = agent._binding, agent._pace
+        step = np.ascontiguousarray(rewards, np.float64), reached, terminated, cut, masks, next_masks
         if self._keywords is not None or self._asks:
+            binding.tables.latest[0] = -1
             self._update_each(*step)
         else:
             # One call of compiled code in place of two, if nothing can come between this step and the next.
             self._chosen = agent._only_steps and terminated is dones and agent.num_timesteps < pace.holds_until
-            now, next_epsilon = pace.now(), pace.epsilon if self._chosen else -1.0
-            loop = binding.loops.learn_from_envs
-            binding.call(loop, binding.tables, binding.settings, now, binding.visits, playing, *step, next_epsilon)
+            binding.learn_from_envs(pace.now(), playing, step, pace.epsilon if self._chosen else -1.0)
+            if self._chosen:
+                return
         if len(ended):
             agent._count_episodes(playing.returns[ended], playing.lengths[ended])
             playing.returns[ended] = playing.lengths[ended] = 0

@@ -432,7 +432,7 @@ class Learner(Agent):
         if self._watched:
             self._follow_changes()
         self._make_room(len(dones))
-        self._env_loop.learn(new_obs, rewards, dones, infos)
+        self._env_loop.learn(actions, new_obs, rewards, dones, infos)
         self._step_pending = self._placed = False
         self._age += len(dones)
 

@@ -56,6 +56,7 @@ class Loops(NamedTuple):
     learn: Callable[..., int]
     learn_from_envs: Callable[..., None]
     learn_from_model: Callable[..., tuple[int, int]]
+    learn_from_usual_model: Callable[..., tuple[int, int]]
 
 
 @internal
@@ -128,19 +129,14 @@ def loops_for(rule: Any, extra: str | None, act: Any, chance_of: Any, explores_s
         now: Now,
         visits: np.ndarray,
         playing: Playing,
-        rewards: np.ndarray,
-        reached: np.ndarray,
-        terminated: np.ndarray,
-        cut: np.ndarray,
-        masks: np.ndarray,
-        next_masks: np.ndarray,
+        steps: tuple[np.ndarray, ...],
         next_epsilon: float,
     ) -> None:
-        """:param cut: true where an episode ends, in either way.
-        :param next_epsilon: unless negative, the envs go on from `reached`, and their next actions are chosen too.
-        """
+        """:param next_epsilon: unless negative, the envs go on from `reached`, and their next actions are chosen."""
+        rewards, reached, terminated, cut, masks, next_masks = steps
+        tables.latest[0] = -1
         for env in range(len(rewards)):
-            state, reward, ends = playing.states[env], np.float64(rewards[env]), terminated[env]
+            state, reward, ends = playing.states[env], rewards[env], terminated[env]
             visits[state] += 1
             playing.lengths[env] += 1
             playing.returns[env] += reward
@@ -150,6 +146,12 @@ def loops_for(rule: Any, extra: str | None, act: Any, chance_of: Any, explores_s
         for env in range(len(rewards) if next_epsilon >= 0 else 0):
             playing.states[env] = reached[env]
             choose_one(tables, playing, env, next_masks[env], next_epsilon)
+
+    return Loops(choose, learn, learn_from_envs, *(_playing(choose_one, learn, usual) for usual in (False, True)))
+
+
+def _playing(choose_one: Any, learn: Any, usual: bool) -> Any:
+    """:param usual: there is one env with four actions. Knowing that, the compiler makes a faster loop."""
 
     @inlined
     def learn_from_model(
@@ -169,7 +171,10 @@ def loops_for(rule: Any, extra: str | None, act: Any, chance_of: Any, explores_s
         Stops early if `finished` is full. Returns the numbers of steps, in all, and of episodes.
         """
         n_envs, n_actions, moment, n_finished = len(playing.states), legal.shape[1], 0, 0
-        if len(tables.latest) or tables.q.shape[1] != n_actions:  # The compiler then knows that neither happens.
+        # The compiler then knows that none of these happens.
+        if len(tables.latest) or (usual and (n_envs != 1 or n_actions != 4)) or tables.q.shape[1] != n_actions:
+            return 0, 0
+        if tables.target_policy.shape[1] != n_actions or tables.behavior_policy.shape[1] != n_actions:
             return 0, 0
         for stage in range(len(stages)):
             epsilon, rate = stages[stage, 1], stages[stage, 2]
@@ -209,4 +214,4 @@ def loops_for(rule: Any, extra: str | None, act: Any, chance_of: Any, explores_s
                 moment += n_envs
         return moment, n_finished
 
-    return Loops(choose, learn, learn_from_envs, learn_from_model)
+    return learn_from_model

@@ -75,10 +75,10 @@ class ModelLoop:
         envs.read(playing)
         tables, binding.tables.latest[0] = binding.tables._replace(latest=np.zeros(0)), -1
         run = agent._pace.stages(n_steps), agent._age, binding.visits, legal, self.dynamics, playing, finished
+        usual = (n_envs, legal.shape[1]) == (1, 4)
+        loop = binding.loops.learn_from_usual_model if usual else binding.loops.learn_from_model
         agent._step_pending, began = True, time.time()
-        taken, n_ended = binding.call(
-            binding.loops.learn_from_model, tables, binding.settings, float(agent.gamma), *run
-        )
+        taken, n_ended = binding.call(loop, tables, binding.settings, float(agent.gamma), *run)
         seconds, finished = max(time.time() - began, 1e-9), Finished(*(column[:n_ended] for column in finished))
         self._chunk = max(int(min(MAX_STEPS, 8 * self._chunk, MAX_SECONDS * taken / seconds)), 64)
 

@@ -9,6 +9,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 #: A monitor that the user did not ask for keeps this many episodes, and up to a hundredth more.
 RECENT_EPISODES = 100_000
+#: It joins the runs of the compiled loop once it has more than this many.
+MAX_RUNS = 8
 
 
 class Tally:
@@ -27,19 +29,36 @@ class Tally:
         return iter([self.total])
 
 
+def _listed(column: int) -> Any:
+    def read(monitor: "RecentMonitor") -> list:
+        for run in monitor.runs:
+            for record, numbers in zip(monitor.records, run, strict=True):
+                record += numbers.tolist()
+        monitor.runs.clear()
+        for record in monitor.records if len(monitor.records[2]) > 1.01 * RECENT_EPISODES else ():
+            del record[:-RECENT_EPISODES]
+        return monitor.records[column]
+
+    return property(read, lambda monitor, record: monitor.records.__setitem__(column, record))
+
+
 class RecentMonitor(Monitor):
-    """Takes the same memory however long the run, or an episode, lasts."""
+    """Takes the same memory however long the run, or an episode, lasts.
+
+    The compiled loop's episodes wait in `runs` until they are read, since listing them takes as long as playing them.
+    """
+
+    episode_returns, episode_lengths, episode_times = map(_listed, range(3))
+
+    def __init__(self, env: Any) -> None:
+        self.records: list[list] = [[], [], []]
+        self.runs: list[tuple[np.ndarray, ...]] = []
+        super().__init__(env)
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         result = super().reset(**kwargs)
         self.rewards = Tally()  # type: ignore[assignment]
-        self.forget()
         return result
-
-    def forget(self) -> None:
-        if len(self.episode_returns) > 1.01 * RECENT_EPISODES:
-            for record in (self.episode_returns, self.episode_lengths, self.episode_times):
-                del record[:-RECENT_EPISODES]
 
 
 def keep_recent(given: Any, envs: VecEnv) -> VecEnv:
@@ -57,11 +76,15 @@ def keep_recent(given: Any, envs: VecEnv) -> VecEnv:
 def record(monitor: Monitor, returns: np.ndarray, lengths: np.ndarray, times: np.ndarray) -> None:
     """:param times: when the episodes ended, by `time.time()`."""
     seconds = times - monitor.t_start
+    if isinstance(monitor, RecentMonitor):
+        runs = monitor.runs
+        runs.append((returns.copy(), lengths.copy(), seconds))
+        if len(runs) > MAX_RUNS:
+            runs[:] = [tuple(np.concatenate(column)[-2 * RECENT_EPISODES :] for column in zip(*runs, strict=True))]
+        return
     monitor.episode_returns += returns.tolist()
     monitor.episode_lengths += lengths.tolist()
     monitor.episode_times += seconds.tolist()
-    if isinstance(monitor, RecentMonitor):
-        monitor.forget()
     if (writer := monitor.results_writer) is not None:
         rows = zip(returns.round(6).tolist(), lengths.tolist(), seconds.round(9).tolist(), strict=True)
         writer.logger.writerows({"r": total, "l": length, "t": moment} for total, length, moment in rows)

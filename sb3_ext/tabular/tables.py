@@ -14,6 +14,7 @@ COUNT_BASED, AVERAGE = -1.0, -2.0
 #: A table's `.flat`, and a place in that, as any kind of integer.
 Flat: TypeAlias = Any
 Place: TypeAlias = Any
+_CEILINGS = np.array([-np.inf, np.inf])
 
 
 class Step(NamedTuple):
@@ -76,12 +77,17 @@ def uniform(generator: np.ndarray) -> float:
 
 
 @inlined
+def _if_legal(value: float, legal: bool) -> float:
+    """Or else −∞. The compiler would turn a plain choice, with the comparison after it, into a mispredicted branch."""
+    return min(value, _CEILINGS[np.uint8(legal)])
+
+
+@inlined
 def best_value(row: np.ndarray, mask: np.ndarray) -> float:
     """The largest legal entry."""
     best = -np.inf
     for action in range(len(row)):
-        value = row[action] if mask[action] else -np.inf
-        best = value if value > best else best
+        best = max(best, _if_legal(row[action], mask[action]))
     return best
 
 
@@ -109,7 +115,7 @@ def epsilon_greedy(row: np.ndarray, other: np.ndarray, mask: np.ndarray, epsilon
         return chosen
     best = -np.inf
     for action in range(len(row)):
-        value = row[action] + other[action] if mask[action] else -np.inf
+        value = _if_legal(row[action] + other[action], mask[action])
         count = 1 if value > best else count + (mask[action] & (value == best))
         best, chosen = value if value > best else best, action if value > best else chosen
     if count != 1:
@@ -143,10 +149,10 @@ def best_action(row: np.ndarray, mask: np.ndarray, generator: np.ndarray) -> int
 @inlined
 def chance(row: np.ndarray, mask: np.ndarray, action: int) -> float:
     """A fixed policy's probability once masked actions are taken out; uniform if that leaves nothing."""
-    total, count = 0.0, 0
+    total = 0.0
     for other in range(len(row)):
-        total, count = total + (row[other] if mask[other] else 0.0), count + mask[other]
-    return (row[action] / total if total > 0 else 1 / count) if mask[action] else 0.0
+        total += row[other] * mask[other]
+    return mask[action] * (row[action] / total if total > 0 else 1 / mask.sum())
 
 
 @inlined

@@ -3,7 +3,6 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium import spaces
 from gymnasium.envs.toy_text import FrozenLakeEnv
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common import callbacks
@@ -17,44 +16,12 @@ from sb3_ext import SARSA, DoubleQLearning, ExpectedSARSA, GridVecEnv, MCPredict
 from sb3_ext.tabular import policy_evaluation, value_iteration
 from sb3_ext.tabular.known_envs import recognize
 from tabular_envs import FiniteMDP, FiniteMDPEnv
+from tabular_helpers import Script, epsilon_greedy_values, every_step, fixed_point
 
 CONTROL = [SARSA, ExpectedSARSA, QLearning, DoubleQLearning, MonteCarlo]
 LEARNERS = [*CONTROL, MCPrediction, TDPrediction]
 VARIANTS = LEARNERS + [partial(learner, trace_lambda=0.7) for learner in (SARSA, QLearning, TDPrediction)]
 GREEDY = {"exploration_initial_eps": 0, "exploration_final_eps": 0}
-
-
-def every_step(*_):
-    return True
-
-
-class Script(gym.Env):
-    """Goes through `states` whatever is done, and keeps the actions."""
-
-    observation_space = spaces.Discrete(3)
-
-    def __init__(self, states, rewards, n_actions=1, terminates=True, masks=None):
-        self.states, self.rewards, self.terminates, self.masks = states, rewards, terminates, masks
-        self.action_space, self.actions = spaces.Discrete(n_actions), []
-
-    def _info(self):
-        return {} if self.masks is None else {"action_mask": np.array(self.masks[self.states[self.time]])}
-
-    def reset(self, *, seed=None, options=None):
-        self.time = 0
-        return self.states[0], self._info()
-
-    def step(self, action):
-        self.actions.append(int(action))
-        self.time += 1
-        over = self.time == len(self.rewards)
-        return (
-            self.states[self.time],
-            self.rewards[self.time - 1],
-            over and self.terminates,
-            over and not self.terminates,
-            self._info(),
-        )
 
 
 @pytest.mark.parametrize("learner", [MonteCarlo, MCPrediction])
@@ -160,13 +127,8 @@ def test_control_converges_to_its_own_fixed_point(learner):
     model = learner(
         "TabularPolicy", env, gamma=0.9, exploration_initial_eps=0.5, exploration_final_eps=0.5, seed=0
     ).learn(3_000_000)
-    mdp, epsilon = env.unwrapped.mdp, 0 if learner in (QLearning, DoubleQLearning) else 0.5
-    q_table = np.zeros((12, 4))
-    for _ in range(200):
-        values = (1 - epsilon) * q_table.max(1) + epsilon * q_table.mean(1)
-        returns = mdp.probabilities * (mdp.rewards + 0.9 * ~mdp.terminations * values[mdp.next_states])
-        q_table = returns.reshape(12, 4, -1).sum(2)
-    assert_allclose(model.q_table, q_table, atol=0.05)
+    epsilon = 0 if learner in (QLearning, DoubleQLearning) else 0.5
+    assert_allclose(model.q_table, fixed_point(env.unwrapped.mdp, 0.9, epsilon_greedy_values(epsilon)), atol=0.05)
 
 
 def test_double_q_learning_resists_maximization_bias():
