@@ -30,7 +30,7 @@ _WATCHED = (
 @lru_cache(64)
 def _compiled(function: Any, frozen: tuple) -> Any:
     """:param frozen: what Numba takes for constants, so that a change of it means compiling again."""
-    return jit(function, error_model="numpy", forceinline=True, boundscheck=True, no_cpython_wrapper=True)
+    return jit(function, error_model="numpy", _nrt=True, forceinline=True, boundscheck=True, no_cpython_wrapper=True)
 
 
 def _frozen(function: Any) -> tuple:
@@ -91,7 +91,9 @@ class Binding:
         names = {*_WATCHED, *(one.name for one in parameters)}
         self._read = attrgetter(*(name for name in names if hasattr(agent, name)))
         self._seen = self._read(agent)
-        compiled = rule if rule is None or is_jitted(rule) else _compiled(rule, _frozen(rule))
+        function = getattr(rule, "py_func", rule)
+        is_ours = rule is None or (is_jitted(rule) and function.__module__.startswith("sb3_ext."))
+        compiled = rule if is_ours else _compiled(function, _frozen(function))
         self.loops = loops_for(compiled, self.extra, *agent._acting)
         self._entry: Callable[..., None] | None = None
         self._n_calls = 0

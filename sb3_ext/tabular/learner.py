@@ -353,7 +353,8 @@ class Learner(Agent):
         """As in SB3.
 
         :param log_interval: episodes between logs. The compiled loop logs at most about a hundred times a run.
-        :param n_episodes: stop once this many have ended, or at `total_timesteps` if that comes first.
+        :param n_episodes: stop once this many have ended, or at `total_timesteps` if that comes first. With several
+            envs, all that end on the last step count.
         """
         if n_episodes is not None:
             check_count("n_episodes", n_episodes)

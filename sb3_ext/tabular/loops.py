@@ -65,15 +65,14 @@ def _normal(generator: np.ndarray) -> float:
 
 
 @lru_cache(64)
-def _choosing(extra: str | None, act: Any, chance_of: Any, explores_starts: bool) -> tuple[Any, Any]:
-    looks_ahead, weighs = extra == "next_action", extra == "probability"
-
+def _choosing(weighs: bool, act: Any, chance_of: Any, explores_starts: bool) -> tuple[Any, Any]:
     @internal
-    def choose_one(tables: Tables, playing: Playing, env: int, mask: np.ndarray, epsilon: float) -> None:
+    def choose_one(tables: Tables, playing: Playing, env: int, mask: np.ndarray, epsilon: float, keeps: Any) -> None:
+        """:param keeps: a rule may have counted on the next action, which is then taken."""
         state = np.uint32(playing.states[env])
         if explores_starts and playing.lengths[env] == 0:
             epsilon = 1.0
-        if not looks_ahead or playing.actions[env] == UNCHOSEN or not mask[playing.actions[env]]:
+        if not keeps or playing.actions[env] == UNCHOSEN or not mask[playing.actions[env]]:
             playing.actions[env] = act(tables, state, mask, epsilon)
         if weighs:
             playing.probabilities[env] = chance_of(tables, state, mask, epsilon, playing.actions[env])
@@ -81,7 +80,7 @@ def _choosing(extra: str | None, act: Any, chance_of: Any, explores_starts: bool
     @inlined
     def choose(tables: Tables, playing: Playing, masks: np.ndarray, epsilon: float) -> None:
         for env in range(len(masks)):
-            choose_one(tables, playing, env, masks[env], epsilon)
+            choose_one(tables, playing, env, masks[env], epsilon, np.bool_(True))
 
     return choose_one, choose
 
@@ -89,8 +88,8 @@ def _choosing(extra: str | None, act: Any, chance_of: Any, explores_starts: bool
 @lru_cache(64)
 def loops_for(rule: Any, extra: str | None, act: Any, chance_of: Any, explores_starts: bool) -> Loops:
     """:param extra: one of `EXTRAS`. A `next_action` is chosen before the update, and not after it."""
-    choose_one, choose = _choosing(extra, act, chance_of, explores_starts)
     looks_ahead, weighs = extra == "next_action", extra == "probability"
+    choose_one, choose = _choosing(weighs, act, chance_of, explores_starts)
 
     @inlined
     def learn(
@@ -145,12 +144,14 @@ def loops_for(rule: Any, extra: str | None, act: Any, chance_of: Any, explores_s
             playing.actions[env] = learn(tables, settings, now, env, transition, masks[env], next_masks[env], *extras)
         for env in range(len(rewards) if next_epsilon >= 0 else 0):
             playing.states[env] = reached[env]
-            choose_one(tables, playing, env, next_masks[env], next_epsilon)
+            choose_one(tables, playing, env, next_masks[env], next_epsilon, np.bool_(looks_ahead))
 
-    return Loops(choose, learn, learn_from_envs, *(_playing(choose_one, learn, usual) for usual in (False, True)))
+    return Loops(
+        choose, learn, learn_from_envs, *(_playing(choose_one, learn, looks_ahead, usual) for usual in (False, True))
+    )
 
 
-def _playing(choose_one: Any, learn: Any, usual: bool) -> Any:
+def _playing(choose_one: Any, learn: Any, looks_ahead: bool, usual: bool) -> Any:
     """:param usual: there is one env with four actions. Knowing that, the compiler makes a faster loop."""
 
     @inlined
@@ -182,7 +183,9 @@ def _playing(choose_one: Any, learn: Any, usual: bool) -> Any:
                 if n_finished + n_envs > len(finished.moments):
                     return moment, n_finished
                 for env in range(n_envs):
-                    choose_one(tables, playing, env, legal[np.uint32(playing.states[env])], epsilon)
+                    choose_one(
+                        tables, playing, env, legal[np.uint32(playing.states[env])], epsilon, np.bool_(looks_ahead)
+                    )
                 for env in range(n_envs):
                     state, action = playing.states[env], playing.actions[env]
                     row = np.uint64(state * n_actions + action)

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 #: A monitor that the user did not ask for keeps this many episodes, and up to a hundredth more.
 RECENT_EPISODES = 100_000
 #: It joins the runs of the compiled loop once it has more than this many.
-MAX_RUNS = 8
+MAX_RUNS = 4
 
 
 class Tally:

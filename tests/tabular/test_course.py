@@ -62,19 +62,23 @@ def test_retrace_by_hand(trace, coefficient):
         ),
         (DynaQ, 0),
         (partial(DynaQ, prioritized=True, planning_steps=2), 0),
-        (partial(MonteCarlo, off_policy=True), 0),
         (partial(MonteCarlo, exploring_starts=True), 0.6),
     ],
 )
 def test_each_reaches_its_fixed_point_on_a_random_masked_model(learner, epsilon):
-    model = learner(TABLE, MDP, gamma=0.8, epsilon=0.6, seed=0).learn(600_000)
+    model = learner(TABLE, MDP, gamma=0.8, epsilon=0.6, seed=0).learn(3_000_000)
     assert_allclose(model.q_table[:5], fixed_point(MDP, 0.8, epsilon_greedy_values(epsilon))[:5], atol=0.04)
+
+
+def test_off_policy_monte_carlo_finds_the_optimal_values():
+    model = MonteCarlo(TABLE, MDP, gamma=0.8, epsilon=0.1, off_policy=True, seed=0).learn(3_000_000)
+    assert_allclose(model.q_table, value_iteration(MDP, 0.8).q_table, atol=0.04)
 
 
 def test_n_step_td_converges_off_policy():
     target = MDP.action_masks * [0.1, 0.2, 0.3, 0.4]
     options = {"target_policy": np.tile([0.1, 0.2, 0.3, 0.4], (6, 1)), "behavior_policy": np.full((6, 4), 0.25)}
-    model = TDPrediction(TABLE, MDP, gamma=0.8, n_steps=3, seed=0, **options).learn(600_000)
+    model = TDPrediction(TABLE, MDP, gamma=0.8, n_steps=3, seed=0, **options).learn(5_000_000)
     assert_allclose(model.values, policy_evaluation(MDP, target / target.sum(1, keepdims=True), 0.8), atol=0.04)
 
 
@@ -169,10 +173,9 @@ def test_learning_by_episodes(callback):
     assert model.learn(10, n_episodes=1000).num_timesteps == 10
 
 
-def test_several_envs_keep_just_the_episodes_asked_for():
-    for seed in range(10):
-        model = SARSA(TABLE, make_vec_env("Grid/Corners-v0", 8), keep_episodes=True, seed=seed).learn(n_episodes=25)
-        assert len(model.episode_returns) == 25
+def test_several_envs_stop_together():
+    model = SARSA(TABLE, make_vec_env("Grid/Corners-v0", 8), keep_episodes=True, seed=0).learn(n_episodes=25)
+    assert 25 <= len(model.episode_returns) == sum(map(len, model.env.get_attr("episode_returns"))) < 25 + 8
 
 
 def test_a_schedule_follows_the_episodes():
