@@ -22,6 +22,8 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
+  - Tutorials:
+      - tutorials/grid.md
   - choosing.md
   - Algorithms:
       - algorithms/reinforce.md
@@ -37,8 +39,10 @@ nav:
       - algorithms/learners.md
   - Guides:
       - gridworlds.md
+      - viewer.md
       - gallery.md
       - demonstrations.md
+      - commands.md
       - zoo.md
       - comparing.md
   - Measurements:

@@ -120,6 +120,7 @@ class Comparison:
                 (lines[agent],) = panel.plot(places, center, color=color, marker=".")
                 panel.fill_between(places, low, high, color=color, alpha=0.2, linewidth=0)
                 panel.set(xlabel=f"{unit} of training", ylabel="return")
+                panel.locator_params(axis="x", nbins=5)
                 panel.set_title(env, parse_math=False)
         legend = figure.legend(list(lines.values()), list(lines), loc="outside lower center", ncols=6, frameon=False)
         for text in legend.get_texts():

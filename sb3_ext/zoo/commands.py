@@ -14,6 +14,7 @@ from typing import Any
 from sb3_ext.zoo.patches import Changes, apply, confined, temporarily
 
 # isort: split
+import gymnasium as gym
 import rl_zoo3
 from gymnasium import spaces
 from rl_zoo3 import ALGOS
@@ -91,11 +92,20 @@ def _run(command: str, arguments: Sequence[str], **replacements: Any) -> None:
     """The Zoo's commands read nothing but `sys.argv`, and the globals of their modules."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--env", default="")
-    ensure_registered(parser.parse_known_args(arguments)[0].env)
+    module, _, env_id = parser.parse_known_args(arguments)[0].env.rpartition(":")
+    if module:  # Gymnasium's way to name the module that registers an env, which the Zoo does not know.
+        import_module(module)
+        arguments = [*arguments, "--env", env_id]
+    ensure_registered(env_id)
     with confined([*_registration(), (vars(sys), "argv", [f"sb3-ext {command}", *arguments])]):
         scope = vars(import_module(f"rl_zoo3.{command}"))
         with temporarily([(scope, *replacement) for replacement in replacements.items()]):
-            scope[command]()
+            try:
+                scope[command]()
+            except KeyError as error:
+                if error.args == (env_id,):
+                    gym.spec(env_id)  # Its error says which ids there are.
+                raise
 
 
 def train(arguments: Sequence[str]) -> None:

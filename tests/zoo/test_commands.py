@@ -17,7 +17,7 @@ from PIL import Image
 from stable_baselines3.common.env_util import make_vec_env
 
 import picky
-from sb3_ext import ACER, NPG, DoubleDQN, DQfD, Rainbow, ValueIteration, plot_policy
+from sb3_ext import ACER, NPG, SARSA, DoubleDQN, DQfD, Rainbow, ValueIteration, plot_policy
 from sb3_ext.cli import main
 from sb3_ext.studies.names import agents_of
 from scripted import demonstrations
@@ -115,6 +115,37 @@ def test_enjoy_builds_no_buffer(tmp_path, monkeypatch):
     assert max(sizes) < 10
 
 
+def test_an_env_is_named_with_its_module_and_a_wrong_id_is_explained(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("own_lake.py").write_text("import gymnasium as g; g.register('OwnLake-v0', 'gymnasium.envs.toy_text:TaxiEnv')")
+    main("train --algo valueiteration --env own_lake:OwnLake-v0 --eval-freq -1".split())
+    main("enjoy --algo valueiteration --env own_lake:OwnLake-v0 -n 30 --no-render".split())
+    del gym.registry["OwnLake-v0"]
+    assert "Episode Reward" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="doesn't exist"):
+        main("enjoy --algo valueiteration --env OwnLake-v0 --no-render".split())
+
+
+def test_show_draws_what_an_agent_learned(tmp_path):
+    main(
+        [
+            "show",
+            "Grid/Cliff-v0",
+            "--agent",
+            "sarsa epsilon=0.3",
+            "-n",
+            "900",
+            "--seed",
+            "4",
+            "-o",
+            str(tmp_path / "a.png"),
+        ]
+    )
+    model = SARSA("TabularPolicy", "Grid/Cliff-v0", epsilon=0.3, seed=4).learn(900)
+    assert np.array_equal(Image.open(tmp_path / "a.png"), plot_policy(model))
+
+
 def test_the_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
@@ -183,6 +214,8 @@ def test_show_stays_open_until_it_is_closed(monkeypatch):
         ("missing.txt", "neither a map file nor an env id"),
         ("CartPole-v1", "not one of the gridworlds"),
         ("Grid/Clif-v0", "Did you mean: `Cliff`"),
+        ("Blackjack-v1", "--agent montecarlo"),
+        ("Grid/Cliff-v0 --agent sac", "SAC cannot be made"),
         ("Grid/Cliff-v0 --gamma 2", "gamma must be"),
         ("Grid/Cliff-v0 --env-kwargs colour=1", "colour"),
         ("Grid/Cliff-v0 --animate sweeps -o a.jpg", "saved as a .gif"),
