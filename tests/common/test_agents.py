@@ -39,7 +39,7 @@ def needs_env_steps(name):
         pytest.skip("it never steps its env")
 
 
-def trains(model, steps=40, **kwargs):
+def trains(model, steps=48, **kwargs):
     before = weights(model)
     after = weights(model.learn(steps, **kwargs))
     return np.isfinite(after).all() and not np.array_equal(before, after)

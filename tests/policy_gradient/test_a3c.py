@@ -13,6 +13,7 @@ import torch as th
 from joblib.externals.loky import ProcessPoolExecutor
 from numpy.testing import assert_allclose
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.vec_env import VecNormalize
 
 from helpers import At, quick, weights
@@ -114,3 +115,25 @@ def test_spawning_after_other_training_and_leaving_nothing_behind(how, tmp_path)
         children = [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
         time.sleep(0.05 * bool(children))
     assert not np.size(children)
+
+
+class Windy(gym.Env):
+    observation_space, action_space = gym.spaces.Box(-1, 1, (1,)), gym.spaces.Discrete(2)
+    pay, n_steps = 0.0, 0
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, "f"), {}
+
+    def step(self, action):
+        self.n_steps += 1
+        return np.zeros(1, "f"), self.pay, True, False, {}
+
+
+def test_the_workers_run_the_users_own_envs(tmp_path):
+    envs = make_vec_env(Windy, 3, monitor_dir=tmp_path)
+    for index, env in enumerate(envs.envs):
+        env.unwrapped.pay = 1.0 + index
+    model = A3C("MlpPolicy", envs, n_workers=2, n_steps=4, start_method="fork", seed=0)
+    model.learn(600, At(100, lambda: envs.env_method("set_wrapper_attr", "pay", 9.0) and True))
+    assert set(load_results(tmp_path)["r"]) == {1, 2, 3, 9}
+    assert len(load_results(tmp_path)) == sum(envs.get_attr("n_steps")) == model.num_timesteps

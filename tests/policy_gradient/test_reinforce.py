@@ -149,3 +149,22 @@ def test_the_deviation_can_be_fixed_and_actions_are_kept_unclipped(learn_std):
     (rollout,) = rollouts(model, 1)
     assert bool(model.policy.log_std.any()) == learn_std
     assert np.abs(rollout.actions).max() > 1
+
+
+def test_the_optimal_baselines_of_a_step_and_of_a_state_against_enumeration():
+    """Here the state is the time step, so both are E[‖score‖²·W] / E[‖score‖²] there."""
+    model, sums = agent(baseline="optimal_timestep"), np.zeros((2, 3))
+    for path in ENV.paths():
+        for time, step in enumerate(path):
+            norm = actor_gradient(model, path_probability(model.policy, [step]).log()).square().sum().item()
+            weight = sum(reward for *_, reward in path[time:])
+            sums[:, time] += path_probability(model.policy, path).item() * norm * np.array([weight, 1])
+    batch = [path for path in ENV.paths() for _ in range(round(500 * path_probability(model.policy, path).item()))]
+    step_on(model, batch)
+    assert_allclose(np.divide(*model._baseline_sums["optimal_timestep"]), sums[0] / sums[1], rtol=0.02)
+
+    model = agent(baseline="optimal_state")
+    for rate in [0.03] * 30 + [0.003] * 10:
+        model.policy.optimizer.param_groups[0]["lr"] = rate
+        model._estimator.fit_baseline(rollout_of(batch))
+    assert_allclose(model._critic(np.arange(3))[:, 0], sums[0] / sums[1], rtol=0.03)
