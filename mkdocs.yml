@@ -25,6 +25,8 @@ nav:
   - Tutorials:
       - tutorials/grid.md
   - choosing.md
+  - from_sb3.md
+  - tutorials/own_env.md
   - Algorithms:
       - algorithms/reinforce.md
       - algorithms/npg.md
@@ -38,6 +40,10 @@ nav:
       - algorithms/planners.md
       - algorithms/learners.md
   - Guides:
+      - units.md
+      - masks.md
+      - extending.md
+      - deploying.md
       - gridworlds.md
       - viewer.md
       - gallery.md

@@ -22,6 +22,9 @@ def build(name, env="CartPole-v1", n_envs=1, policy="MlpPolicy", **settings):
 
     module, agent = name.split(".")
     envs = make_vec_env(env, n_envs) if isinstance(env, str) else env()
+    if extra_loss := settings.pop("extra_loss", None):
+        kind = type(agent, (getattr(importlib.import_module(module), agent),), {"extra_loss": extra_loss})
+        return kind(policy, envs, seed=0, device="cpu", **settings)
     if agent in ("DQfD", "BC"):
         settings["demonstrations"] = demonstrations()
     return getattr(importlib.import_module(module), agent)(policy, envs, seed=0, device="cpu", **settings)
@@ -123,7 +126,76 @@ def steps(title, ours, peers, target):
     return Comparison(title, "steps", ours, peers, target)
 
 
+def twins(title, name, totals, target, ours=None, **settings):
+    """Our class and SB3's, with the same arguments."""
+    peer = {"TRPO": TRPO}.get(name, f"stable_baselines3.{name}")
+    own = learning(f"sb3_ext.{name}", totals[0], **settings | (ours or {}))
+    return steps(title, own, {"SB3": learning(peer, totals[1], **settings)}, target)
+
+
+def vector(n_envs):
+    return {"env": lambda: gym.make_vec("CartPole-v1", n_envs)}
+
+
+def conservative(_, batch):
+    return (batch.q_values.logsumexp(1, keepdim=True) - batch.q_values.gather(1, batch.actions.view(-1, 1))).mean()
+
+
+def knapsack():
+    from tasks import Knapsack
+
+    return Knapsack()
+
+
+def with_own_extractor(name, total):
+    def side():
+        from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+        from torch import nn
+
+        class Residual(BaseFeaturesExtractor):
+            def __init__(self, space):
+                super().__init__(space, 64)
+                self.first, self.second = (nn.Sequential(nn.Linear(size, 64), nn.LayerNorm(64)) for size in (4, 64))
+
+            def forward(self, observations):
+                features = self.first(observations).relu()
+                return features + self.second(features).relu()
+
+        return learning(name, total, policy_kwargs={"features_extractor_class": Residual})()
+
+    return side
+
+
+#: RL Zoo's settings for PPO on LunarLander.
+LANDER = {"n_envs": 16, "n_steps": 1024, "n_epochs": 4, "gamma": 0.999, "gae_lambda": 0.98, "ent_coef": 0.01}
 COMPARISONS = [
+    twins("PPO, SB3's defaults", "PPO", (40_960, 4096), 12),
+    twins("PPO, 16 envs, ours on `gym.make_vec`", "PPO", (65_536, 8192), 5, vector(16), n_envs=16, n_steps=256),
+    twins("PPO, HalfCheetah", "PPO", (16_384, 2048), 4, env="HalfCheetah-v5"),
+    twins("PPO, LunarLander, the Zoo's settings", "PPO", (49_152, 16_384), 4, env="LunarLander-v3", **LANDER),
+    twins("A2C, SB3's defaults", "A2C", (20_000, 2500), 8),
+    twins("A2C, 64 envs, ours on `gym.make_vec`", "A2C", (192_000, 32_000), 4, vector(64), n_envs=64),
+    twins("TRPO, sb3-contrib's defaults", "TRPO", (40_960, 4096), 7),
+    twins("DQN, SB3's defaults", "DQN", (20_000, 4000), 6),
+    twins("DQN, 64 envs, ours on `gym.make_vec`", "DQN", (192_000, 32_000), 4, vector(64), n_envs=64),
+    steps(
+        "PPO, masked knapsack",
+        learning("sb3_ext.PPO", 20_480, knapsack),
+        {"MaskablePPO": learning("sb3_contrib.MaskablePPO", 2048, knapsack)},
+        8,
+    ),
+    steps(
+        "PPO, a user's residual extractor with LayerNorm",
+        with_own_extractor("sb3_ext.PPO", 16_384),
+        {"SB3": with_own_extractor(PPO, 2048)},
+        4,
+    ),
+    steps(
+        "DoubleDQN with an `extra_loss`, 64×64, batch 32",
+        learning("sb3_ext.DoubleDQN", 12_000, extra_loss=conservative, **SMALL, **REPLAY),
+        SB3_DQN,
+        3,
+    ),
     steps(
         "REINFORCE, optimal baseline, 4 episodes an update",
         learning("sb3_ext.REINFORCE", 20_000, n_episodes=4),
@@ -163,7 +235,7 @@ COMPARISONS = [
         "Rainbow, all off, 256×256, batch 64",
         learning("sb3_ext.Rainbow", 5120, **ALL_OFF, **WIDE, **REPLAY),
         {"SB3 DQN": learning(DQN, 2048, **WIDE, **REPLAY), "SBX": sbx_learning(5120, **WIDE, **REPLAY)},
-        {"SB3 DQN": 3, "SBX": 1.2},
+        {"SB3 DQN": 3, "SBX": 2},
     ),
     steps(
         "Rainbow, all on, 64×64, 51 atoms",
