@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Test workers run side by side, and a thread pool in each would only get in the others' way.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -8,3 +9,5 @@ os.environ["MPLBACKEND"] = "agg"
 os.environ["RAY_USAGE_STATS_ENABLED"] = os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # With reports off it still posts once, to say so. This is no URL, so that fails before any lookup.
 os.environ["RAY_USAGE_STATS_REPORT_URL"] = "nowhere"
+# A job that a shell puts in the background ignores Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
