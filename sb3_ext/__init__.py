@@ -9,6 +9,7 @@ from sb3_ext.data.demonstrations import Demonstrations
 from sb3_ext.networks.modules import SmallCNN
 from sb3_ext.networks.units import with_units
 from sb3_ext.offline.bc import BC
+from sb3_ext.offline.estimates import Estimate, EstimateCallback, estimate_return
 from sb3_ext.offline.offline_dqn import OfflineDQN
 from sb3_ext.pictures.pictures import LearningAnimation, plot_policy, record_gif, watch
 from sb3_ext.policy_gradient.a2c import A2C
@@ -55,6 +56,8 @@ __all__ = [
     "DoubleQLearning",
     "DuelingDQN",
     "DynaQ",
+    "Estimate",
+    "EstimateCallback",
     "ExpectedSARSA",
     "GridVecEnv",
     "GymVecEnv",
@@ -76,6 +79,7 @@ __all__ = [
     "TabularRetrace",
     "ValueIteration",
     "compare",
+    "estimate_return",
     "evaluate_policy",
     "plot_policy",
     "record_gif",

@@ -15,6 +15,7 @@ from sb3_ext.common.checks import check_count
 from sb3_ext.common.files import PathLike, atomic_writer, with_default_suffix
 from sb3_ext.data.collect import play
 from sb3_ext.data.episode import Episode, read_episode
+from sb3_ext.data.filling import fill
 from sb3_ext.data.formats import buffers, detect, minari, npz
 
 
@@ -105,6 +106,10 @@ class Demonstrations:
     def from_replay_buffer(cls, buffer: ReplayBuffer) -> Self:
         """From SB3's buffer or ours. An episode that is partly overwritten, or has not ended, is kept in part."""
         return cls(buffers.read(buffer))
+
+    def fill(self, model: Any) -> None:
+        """Add every step to the replay buffer of an off-policy model, ours or SB3's, as if it had taken them."""
+        fill(model, self)
 
     def to_minari(self, dataset_id: str, env: gym.Env | str, **metadata: Any) -> Any:
         """Write a new local Minari dataset, and return it. Data that the env's spaces do not contain is refused.

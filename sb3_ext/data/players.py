@@ -45,11 +45,20 @@ class Player:
             answers = [self._ask(row(observations, i), None if masks is None else masks[i]) for i in range(len(starts))]
             actions, chances = zip(*answers, strict=True)
             return np.array(actions), None if None in chances else chances
-        offered = {"state": self.state, "episode_start": starts, "deterministic": self._deterministic, METHOD: masks}
-        options = {name: value for name, value in offered.items() if name in self._accepted}
-        actions, self.state = self._policy.predict(observations, **options)
+        actions = self._predict(observations, starts, masks, self._deterministic)
         table = self.chances(observations, np.asarray(actions), masks)
         return actions, None if table is None else table[np.arange(len(table)), self._numbered(actions)]
+
+    def _predict(self, observations: Any, starts: Any, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
+        offered = {"state": self.state, "episode_start": starts, "deterministic": deterministic, METHOD: masks}
+        options = {name: value for name, value in offered.items() if name in self._accepted}
+        actions, self.state = self._policy.predict(observations, **options)
+        return actions
+
+    def table(self, observations: Any, masks: np.ndarray | None) -> np.ndarray | None:
+        """`chances` for unrelated observations. It draws no random numbers, and is None for a model with a memory."""
+        actions = self._predict(observations, None, masks, True)
+        return self.chances(observations, np.asarray(actions), masks) if self.state is None else None
 
     def _ask(self, observation: Any, mask: np.ndarray | None) -> tuple[np.ndarray, Any]:
         if self.takes_masks and mask is None and (width := sum(choice_sizes(self._space))):

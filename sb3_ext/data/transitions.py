@@ -1,5 +1,6 @@
 """Demonstrations fitted to an agent's spaces, as flat arrays."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,9 +9,8 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.common.masks import KEY as MASK_KEY
-from sb3_ext.common.masks import choice_sizes
+from sb3_ext.common.masks import MaskMemory, choice_sizes
 from sb3_ext.common.observations import join, select
-from sb3_ext.data.demonstrations import Demonstrations
 from sb3_ext.data.episode import Episode
 from sb3_ext.data.fitting import fit, fit_each
 from sb3_ext.networks.network import Observations
@@ -69,7 +69,7 @@ class Transitions:
     @classmethod
     def of(
         cls,
-        demonstrations: Demonstrations,
+        demonstrations: Iterable[Episode],
         observation_space: spaces.Space,
         action_space: spaces.Space,
         use_masks: bool = True,
@@ -87,13 +87,28 @@ class Transitions:
             return cls(episodes, select(observations, rows), actions, ends, select(observations, rows[ends] + 1), masks)
 
         try:
-            return of_episodes(demonstrations.episodes)
+            return of_episodes(episodes := list(demonstrations))
         except ValueError:  # One at a time is slow, so it serves only to name the culprit.
-            fit_each(demonstrations.episodes, lambda episode: of_episodes([episode]))
+            fit_each(episodes, lambda episode: of_episodes([episode]))
             raise
 
-    def _joined(self, field: str) -> np.ndarray:
-        return np.concatenate([getattr(episode, field) for episode in self.episodes])
+    @property
+    def rewards(self) -> np.ndarray:
+        if self.episodes[0].rewards is None:
+            raise ValueError("These demonstrations have no rewards, and Q-learning needs them for its targets")
+        return np.concatenate([episode.rewards for episode in self.episodes])
+
+    @property
+    def terminated(self) -> np.ndarray:
+        """For each episode."""
+        return np.array([episode.terminations[-1] for episode in self.episodes])
+
+    @property
+    def reached(self) -> Observations:
+        """The observation after each step."""
+        rows = np.arange(1, len(self.actions) + 1)
+        rows[self.ends] = len(rows) + np.arange(len(self.ends))
+        return select(join([self.observations, self.finals], np.concatenate), rows)
 
     @property
     def chances(self) -> np.ndarray:
@@ -101,6 +116,12 @@ class Transitions:
         return np.concatenate(
             [np.ones(len(one)) if one.probabilities is None else one.probabilities for one in self.episodes]
         )
+
+    def teach_masks(self, agent: Any) -> None:
+        """So that it asks for masks, or recalls them, as if it had met these itself."""
+        if self.masks is not None:
+            agent._mask_memory = agent._mask_memory or MaskMemory(agent.observation_space)
+            agent._remember_masks(self.observations, self.masks[:, 0])
 
     def prime(self, normalizer: VecNormalize) -> None:
         """Let a `VecNormalize` in training see the data, so that what is learned from them holds in the env."""
@@ -117,4 +138,4 @@ class Transitions:
             # It tracks the discounted sum of past rewards, which is a return with time reversed.
             starts = np.zeros(len(self.actions), bool)
             starts[np.r_[0, self.ends[:-1] + 1]] = True
-            normalizer.ret_rms.update(discounted_sums(self._joined("rewards")[::-1], starts[::-1], normalizer.gamma))
+            normalizer.ret_rms.update(discounted_sums(self.rewards[::-1], starts[::-1], normalizer.gamma))

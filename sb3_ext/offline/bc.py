@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import Schedule
 
@@ -16,7 +17,6 @@ from sb3_ext.common.agent import Agent
 from sb3_ext.common.arguments import Given, with_arguments
 from sb3_ext.common.checks import check_count, check_number, check_schedule
 from sb3_ext.common.extra_loss import NO_EXTRA_LOSS, actor_extra_loss
-from sb3_ext.common.masks import MaskMemory
 from sb3_ext.common.observations import select
 from sb3_ext.data import feeding
 from sb3_ext.data.demonstrations import as_demonstrations
@@ -24,9 +24,10 @@ from sb3_ext.data.transitions import Transitions
 from sb3_ext.networks.actor_critic import Actor
 from sb3_ext.networks.network import Observations
 from sb3_ext.networks.units import units_of
-from sb3_ext.offline.handover import copy_actor, fit_critic
+from sb3_ext.offline.distillation import distil
+from sb3_ext.offline.handover import check_spaces, copy_actor, fit_critic
 
-Model = TypeVar("Model", bound=OnPolicyAlgorithm)
+Model = TypeVar("Model", bound=BaseAlgorithm)
 _CHUNK = 1024
 
 
@@ -155,9 +156,7 @@ class BC(Agent):
         if units is not None and units.keys and units.is_blank:
             for rows in np.array_split(np.arange(n_training), -(-n_training // (64 * _CHUNK))):
                 units.observe(self._samples(data, rows)[0], clips=False)
-        if data.masks is not None:
-            self._mask_memory = self._mask_memory or MaskMemory(self.observation_space)
-            self._remember_masks(data.observations, data.masks[:, 0])
+        data.teach_masks(self)
         return result
 
     def _advance(self, callback: BaseCallback) -> bool:
@@ -172,7 +171,10 @@ class BC(Agent):
         return feeding.count_samples(self, size, callback)
 
     def warm_start(self, model: Model, critic_steps: int = 20_000, min_std: float = 0.15) -> Model:
-        """Give the cloned actor to an on-policy model, ours or SB3's, of the same architecture, and return that model.
+        """Give the cloned actor to a model, ours or SB3's, and return that model.
+
+        An on-policy model must have the same layers, and gets the weights. SAC, TD3, DDPG and the DQN family may have
+        any, and are trained to act like the clone.
 
         :param critic_steps: steps of the cloned policy in the model's env, on which its critic is fitted. An untrained
             critic's advantages would undo the cloning. They do not count toward `num_timesteps`.
@@ -181,14 +183,29 @@ class BC(Agent):
         """
         check_count("critic_steps", critic_steps, 0)
         check_number("min_std", min_std, 0)
+        check_spaces(self, model)
+        critic_steps *= getattr(model, "has_critic", True)
+        if critic_steps and model.env is None:
+            raise ValueError(
+                "warm_start fits the critic in the model's env, and it has none. Set one, or pass critic_steps=0."
+            )
+        space = model.action_space
+        radius = (space.high - space.low).ravel() / 2 if isinstance(space, spaces.Box) else None
+        if isinstance(model, SAC | TD3 | DQN):
+            self.demonstrations, std = as_demonstrations(self.demonstrations), None
+            if radius is not None:
+                own = self.policy.log_std.detach().exp().cpu().numpy() * self._actor.action_scale
+                std = np.maximum(own / radius, min_std).reshape(space.shape or ())
+            distil(self, model, critic_steps, std)
+            return model
         copy_actor(self, model)
-        if isinstance(space := self.action_space, spaces.Box) and min_std:
-            radius = (space.high - space.low).ravel() / 2 / Actor(model.policy).action_scale
-            floor = th.as_tensor(min_std * radius, device=model.device).log()
-            model.policy.log_std.data.copy_(model.policy.log_std.data.maximum(floor))
+        if radius is not None and min_std:
+            policy: Any = model.policy
+            floor = np.where(np.isfinite(radius), min_std * radius / Actor(policy).action_scale, 0)
+            policy.log_std.data.copy_(policy.log_std.data.maximum(th.as_tensor(floor, device=model.device).log()))
         ours, theirs = self.get_vec_normalize_env(), model.get_vec_normalize_env()
         if ours is not None and theirs is not None and ours.norm_obs:
             theirs.obs_rms = deepcopy(ours.obs_rms)
-        if critic_steps and getattr(model, "has_critic", True):
+        if critic_steps:
             fit_critic(model, critic_steps)
         return model

@@ -1,4 +1,4 @@
-"""Passing a cloned actor to an agent that goes on by reinforcement."""
+"""Passing a cloned actor to an on-policy agent, weight for weight."""
 
 from copy import deepcopy
 from typing import Any
@@ -12,6 +12,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 
 from sb3_ext.common.arguments import with_arguments
+from sb3_ext.data.spaces import can_act, can_observe
 from sb3_ext.networks.units import WHOLE, Units, units_of
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
 
@@ -20,33 +21,48 @@ def _actor_layout(agent: Any) -> dict[str, Any]:
     policy = agent.policy
     normalizer = agent.get_vec_normalize_env()
     return {
-        "observation space": policy.observation_space,
-        "action space": policy.action_space,
         "features extractor": repr(policy.pi_features_extractor),
         "layers": repr(getattr(policy.mlp_extractor, "policy_net", policy.mlp_extractor)),
+        "first and last layers": (policy.features_dim, repr(policy.action_net)),
         "distribution": type(policy.action_dist).__name__,
         "scaling of images": policy.normalize_images,
         "normalizing of observations": normalizer is not None and normalizer.norm_obs,
     }
 
 
-def copy_actor(source: Any, model: OnPolicyAlgorithm) -> None:
+def check_spaces(source: Any, model: Any) -> None:
+    """A clone that was made without an env has only the spaces that its log implies, and those need only fit."""
+    for name, fits in (("observation", can_observe), ("action", can_act)):
+        ours, theirs = (getattr(one, f"{name}_space") for one in (source, model))
+        if not (fits(ours, theirs) if source._made_without_env else ours == theirs):
+            raise ValueError(f"The two actors differ in their {name} space: BC has {ours}, and the model has {theirs}")
+
+
+def copy_actor(source: Any, model: Any) -> None:
     if not isinstance(model, OnPolicyAlgorithm) or not hasattr(model.policy, "pi_features_extractor"):
-        raise ValueError(f"warm_start needs an on-policy model with an ActorCriticPolicy, not {type(model).__name__}")
+        raise ValueError(
+            f"warm_start needs SAC, TD3, a DQN or an on-policy ActorCriticPolicy, not {type(model).__name__}"
+        )
     ours, theirs = _actor_layout(source), _actor_layout(model)
+    if source.env is None and not source._made_without_env:  # It was loaded without its VecNormalize, if it had one.
+        del ours["normalizing of observations"]
     for name in ours:
-        if ours[name] != theirs[name] and (source.env is not None or not name.startswith("normalizing")):
+        if ours[name] != theirs[name]:
             raise ValueError(
                 f"The two actors differ in their {name}: BC has {ours[name]}, and the model has {theirs[name]}"
             )
     critic = "vf_features_extractor.", "value_net.", "mlp_extractor.value_net.", "units.returns.", "units.scale"
     weights = {key: value for key, value in source.policy.state_dict().items() if not key.startswith(critic)}
     source_units, units = units_of(source.policy), units_of(model.policy)
-    if source_units is None and units is not None:
+    # Implied spaces may have scales where the env's have none, as for flags.
+    if source_units is not None and units is not None and source_units.keys == units.keys:
+        source_units = None
+    elif units is not None:
         unscaled = {f"units.{key}": value for key, value in units.state_without_scales().items()}
+        weights = {key: value for key, value in weights.items() if not key.startswith("units.")}
         weights |= {key: value for key, value in unscaled.items() if not key.startswith(critic)}
     model.policy.load_state_dict(weights, strict=False)
-    if source_units is not None and units is None:
+    if source_units is not None:
         with th.no_grad():
             _fold(source_units, model.policy)
     if getattr(model, "use_masks", False):
@@ -95,10 +111,6 @@ class _CriticOnly(PolicyGradientAlgorithm):
 
 def fit_critic(model: Any, n_steps: int) -> None:
     """Fit the model's critic to its present actor, leaving its optimizer and its counters as they are."""
-    if model.env is None:
-        raise ValueError(
-            "warm_start fits the critic in the model's env, and it has none. Set one, or pass critic_steps=0."
-        )
     options: Any = {"gamma": model.gamma, "device": model.device}
     options["policy_kwargs"] = getattr(model, "_policy_defaults", {}) | model.policy_kwargs
     options |= {"auto_scale": units_of(model.policy) is not None, "use_masks": getattr(model, "use_masks", True)}

@@ -1,7 +1,7 @@
 """Q-learning from a log, kept to the actions that the log supports (Fujimoto et al. 2019; Kumar et al. 2020)."""
 
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -43,13 +43,13 @@ class OfflineDQN(ValueBasedAlgorithm):
     learning_starts: int = 0
     batch_size: int = 128
     train_freq: Given[int | tuple[int, str], Any] = 1  # type: ignore[assignment]
-    target_update_interval: int = 50
+    target_update_interval: int = 150
     exploration_initial_eps: float = 0.05
     exploration_final_eps: float = 0.05
     _: KW_ONLY
     demonstrations: Any = None
     support: float = 0.15
-    conservatism: float = 0.0
+    conservatism: float = 0.15
     held_out: float = 0.1
     online: bool = False
     observation_space: Given[spaces.Space | None, spaces.Space] = None  # type: ignore[assignment]
@@ -60,6 +60,7 @@ class OfflineDQN(ValueBasedAlgorithm):
     policy_aliases = POLICIES
     ACTION_SPACES = (spaces.Discrete,)  # type: ignore[assignment]
     PEAK_LEARNING_RATE, RATE_HALF_LIFE = 1.5e-3, 2000
+    MLP: ClassVar = {"net_arch": [128, 128]}
 
     set_env, held_out_loss = feeding.set_env, on_log.held_out_loss
     _prepare_buffer, _setup_learn = on_log.prepare_buffer, on_log.setup_learn  # type: ignore[assignment]
@@ -87,6 +88,10 @@ class OfflineDQN(ValueBasedAlgorithm):
             raise ValueError("Give support to OfflineDQN itself, and not in policy_kwargs")
         if not issubclass(self.policy_class, MlpPolicy):
             raise ValueError(f"OfflineDQN needs a subclass of {MlpPolicy.__module__}.MlpPolicy as its policy")
+
+    def _default_policy_kwargs(self) -> dict[str, Any]:
+        flat: list[Any] = [MlpPolicy, POLICIES["MultiInputPolicy"]]
+        return dict(self.MLP) if any(self.policy_class.__init__ is kind.__init__ for kind in flat) else {}
 
     def _idle_arguments(self) -> dict[str, str]:
         return super()._idle_arguments() | dict.fromkeys([] if self.online else _ONLINE_ONLY.split(), "without online")

@@ -55,6 +55,7 @@ class ACER(Agent, OffPolicyAlgorithm):
     """
 
     __slots__ = ("_probabilities",)
+    NEEDS_BEHAVIOR = True
 
     policy: Given[str | type[ActorCriticPolicy], ActorCriticPolicy]
     learning_rate: Given[float | Schedule | None, Any] = None  # type: ignore[assignment]

@@ -158,13 +158,9 @@ class WindowBuffer(ReplayBuffer):
 
     def add_demonstrations(self, demonstrated: Transitions) -> None:
         """For good."""
-        episodes, ends = demonstrated.episodes, demonstrated.ends
-        if episodes[0].rewards is None:
-            raise ValueError("These demonstrations have no rewards, and Q-learning needs them for its targets")
-        steps = np.zeros(len(demonstrated.actions), STEP)
+        steps, ends = np.zeros(len(demonstrated.actions), STEP), demonstrated.ends
         steps["action"], steps["probability"] = self._numbered(demonstrated.actions, len(steps)), demonstrated.chances
-        steps["reward"] = np.concatenate([episode.rewards for episode in episodes])
-        steps["terminated"][ends] = [episode.terminations[-1] for episode in episodes]
+        steps["reward"], steps["terminated"][ends] = demonstrated.rewards, demonstrated.terminated
         steps["truncated"][ends] = ~steps["terminated"][ends]
         self.add_permanent(steps, demonstrated.observations, ends, demonstrated.finals, demonstrated.masks)
 

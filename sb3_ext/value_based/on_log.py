@@ -26,8 +26,7 @@ def _transitions(agent: Any) -> Transitions:
 def _require_log(agent: Any, buffer: WindowBuffer) -> None:
     if not buffer.storage.n_permanent:
         buffer.add_demonstrations(logged := _transitions(agent))
-        if logged.masks is not None and agent._mask_memory is not None:
-            agent._remember_masks(logged.observations, logged.masks[:, 0])
+        logged.teach_masks(agent)
 
 
 def prepare_buffer(agent: Any, buffer: WindowBuffer) -> None:

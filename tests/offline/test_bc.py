@@ -7,12 +7,13 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
-from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
+import sb3_ext
 from helpers import At, randomize, record_logs
 from sb3_ext import BC, NPG, REINFORCE, ActorCritic, Demonstrations
 from toy_envs import MIXED, VECTOR, Noise, Table
@@ -101,7 +102,8 @@ def test_the_handover_floors_the_deviation_and_carries_normalization():
 
 def test_a_model_that_cannot_take_the_actor_is_refused(cloned):
     for model, message in [
-        (DQN("MlpPolicy", cart()), "needs an on-policy model"),
+        (sb3_ext.ACER("MlpPolicy", cart()), "needs SAC, TD3"),
+        (DQN("MlpPolicy", "Acrobot-v1"), "differ in their observation space"),
         (PPO("MlpPolicy", cart(), policy_kwargs={"activation_fn": th.nn.ReLU}), "differ in their layers"),
         (PPO("MlpPolicy", VecNormalize(cart())), "differ in their normalizing"),
     ]:
@@ -171,21 +173,75 @@ def test_powers_of_two_in_observations_and_actions_change_nothing():
 
 
 @pytest.mark.parametrize("space", ["box", "dict"])
-@pytest.mark.parametrize(("agent", "cloned_with_scales"), [(PPO, True), (NPG, True), (NPG, False)])
+@pytest.mark.parametrize(
+    ("agent", "cloned_with_scales"),
+    [
+        (PPO, True),
+        (NPG, True),
+        (NPG, False),
+        (sb3_ext.PPO, None),
+        (sb3_ext.A2C, True),
+        (sb3_ext.TRPO, True),
+        (A2C, None),
+    ],
+)
 def test_the_handover_carries_the_scales_or_folds_them_in(space, agent, cloned_with_scales):
+    """None is a clone that was made without an env."""
     env, log = in_units(np.array([1000, 0.01, 1]), np.array([500, 0.1]), shift=3)
     policy, states = "MlpPolicy", log[0]["observations"]
     if space == "dict":
         env = Noise(MIXED, env.action_space)
         log = Demonstrations.collect(lambda _: env.action_space.sample(), env, 5, seed=0)
         policy, states = "MultiInputPolicy", log[0].observations
-    clone = BC(policy, env, demonstrations=log, auto_scale=cloned_with_scales, seed=0).learn(500)
+    clone = BC(
+        policy,
+        None if cloned_with_scales is None else env,
+        demonstrations=log,
+        auto_scale=cloned_with_scales is not False,
+        seed=0,
+    ).learn(500)
     model = clone.warm_start(agent(policy, env, device="cpu"), critic_steps=100, min_std=0)
     ours, theirs = (
         one.policy.get_distribution(one.policy.obs_to_tensor(states)[0]).distribution for one in (clone, model)
     )
     th.testing.assert_close(theirs.scale, ours.scale)
-    assert_allclose(*(one.predict(states, deterministic=True)[0] / [500, 0.1] for one in (clone, model)), atol=1e-4)
+    assert_allclose(ours.loc.detach() / th.tensor([500, 0.1]), theirs.loc.detach() / th.tensor([500, 0.1]), atol=1e-4)
+
+
+@pytest.mark.parametrize("agent", [SAC, TD3])
+def test_an_off_policy_actor_learns_to_act_like_the_clone(agent, monkeypatch):
+    monkeypatch.setattr("sb3_ext.offline.distillation.N_UPDATES", 300)
+    env, log = in_units(np.array([1000, 0.01, 1]), reach := np.array([500, 0.1]), shift=3)
+    clone, states = BC("MlpPolicy", None, demonstrations=log, seed=0).learn(10_000), log[0]["observations"]
+    target = env if agent is TD3 else VecNormalize(make_vec_env(lambda: env))
+    model = agent("MlpPolicy", target, buffer_size=99, policy_kwargs={"net_arch": [64]}, seed=0, device="cpu")
+    assert clone.warm_start(model, critic_steps=0, min_std=0.5) is model
+    seen = states if agent is TD3 else target.normalize_obs(states)
+    errors = (model.predict(seen, deterministic=True)[0] - clone.predict(states, deterministic=True)[0]) / reach
+    assert np.abs(errors).mean() < 0.08
+    if agent is SAC:
+        assert model.actor.log_std.bias.exp().tolist() == pytest.approx([0.5, 0.5])
+    else:
+        th.testing.assert_close(model.actor_target.state_dict(), model.actor.state_dict())
+
+
+@pytest.mark.parametrize("agent", [DQN, sb3_ext.DQN, SAC])
+def test_an_off_policy_critic_learns_the_clones_values(agent, monkeypatch):
+    monkeypatch.setattr("sb3_ext.offline.distillation.N_UPDATES", 300)
+    monkeypatch.setattr("sb3_ext.offline.distillation.LEARNING_RATE", 0.02)
+    env = Noise(VECTOR, spaces.Box(-1, 1, (1,)) if agent is SAC else spaces.Discrete(2))
+    env = gym.wrappers.TimeLimit(gym.wrappers.TransformReward(env, lambda _: 1.0), 3)
+    log = Demonstrations.collect(lambda state: np.tanh(state[:1]) if agent is SAC else int(state[0] > 0), env, 100)
+    clone, states = BC("MlpPolicy", env, demonstrations=log, seed=0).learn(10_000), log[0].observations
+    model = agent("MlpPolicy", env, gamma=0.5, buffer_size=200, policy_kwargs={"net_arch": [32]}, seed=0, device="cpu")
+    clone.warm_start(model, critic_steps=300)
+    states = np.concatenate([one.observations for one in log])
+    cloned, handed = (one.predict(states, deterministic=True)[0] for one in (clone, model))
+    assert np.abs(cloned - handed).mean() < 0.06
+    values = model.critic(th.tensor(states), th.tensor(cloned))[0] if agent is SAC else model.q_net(th.tensor(states))
+    assert values.amax(1).mean().item() == pytest.approx(2, abs=0.25)
+    assert (model.num_timesteps, model._n_updates, model.replay_buffer.size()) == (0, 0, 198)
+    model.learn(5)
 
 
 def test_an_extra_loss_against_autograd():
