@@ -13,6 +13,7 @@ from PIL import Image
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.callbacks import ConvertCallback, EveryNTimesteps
 
+import sb3_ext
 from sb3_ext import (
     ACER,
     REINFORCE,
@@ -160,6 +161,7 @@ def test_overlays_and_saving(user):
         (DQN, {"learning_starts": 4}),
         (PPO, {"n_steps": 8, "batch_size": 8, "n_epochs": 1}),
         (ACER, {"n_steps": 4}),
+        (sb3_ext.PPO, {"n_steps": 8, "batch_size": 8, "n_epochs": 1}),
         (REINFORCE, {"n_episodes": 1, "baseline": "mean"}),
     ],
 )
