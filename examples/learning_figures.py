@@ -1,16 +1,13 @@
 """Sutton and Barto's chapter 6: the random walk, the windy grid, the cliff, and maximization bias."""
 
-import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
-from stable_baselines3.common.monitor import Monitor
 
 from options import parse_options
 from sb3_ext import SARSA, DoubleQLearning, MCPrediction, QLearning, TDPrediction
 
 options = parse_options(__doc__)
 figure, ((walk, windy), (cliff, bias)) = plt.subplots(2, 2, figsize=(11, 7.5), layout="constrained")
-EPSILON = {"exploration_initial_eps": 0.1, "exploration_final_eps": 0.1}
 
 
 def seeds(count):
@@ -18,11 +15,8 @@ def seeds(count):
 
 
 def episodes(agent, env_id, learning_rate, n_episodes, seed):
-    env = Monitor(gym.make(env_id))
-    model = agent("TabularPolicy", env, learning_rate, gamma=1, seed=seed, **EPSILON)
-    while len(env.episode_lengths) < n_episodes:
-        model.learn(4 * n_episodes, log_interval=None, reset_num_timesteps=False)
-    return env
+    model = agent("TabularPolicy", env_id, learning_rate, gamma=1, epsilon=0.1, keep_episodes=True, seed=seed)
+    return model.learn(n_episodes=n_episodes)
 
 
 def walk_errors(agent, learning_rate, seed, **arguments):
@@ -30,14 +24,9 @@ def walk_errors(agent, learning_rate, seed, **arguments):
     model = agent(
         "TabularPolicy", "Grid/RandomWalk-v0", learning_rate, 1, 0.5, target_policy=sideways, seed=seed, **arguments
     )
-
-    def after_each_episode(local, _):
-        # A callback runs before its step is learned from, so measure on the step after an episode's end.
-        if len(errors) == len(model.ep_info_buffer):
-            errors.append(np.sqrt(np.mean((model.values[1:6] - np.arange(1, 6) / 6) ** 2)))
-        return len(errors) <= 100
-
-    model.learn(10**6, after_each_episode, log_interval=None)
+    for _ in range(10 if options.quick else 100):
+        errors.append(np.sqrt(np.mean((model.values[1:6] - np.arange(1, 6) / 6) ** 2)))
+        model.learn(n_episodes=1, reset_num_timesteps=False)
     return errors
 
 
@@ -53,17 +42,17 @@ for rate, shade in ((0.01, 0.5), (0.03, 1)):
     walk.plot(np.mean(errors, axis=0), "C1", alpha=shade, label=f"Monte Carlo, α = {rate}")
 walk.set(title="Random walk", xlabel="episodes", ylabel="RMS error")
 
-lengths = episodes(SARSA, "Grid/Windy-v0", 0.5, 170, seed=0).episode_lengths[:170]
+lengths = episodes(SARSA, "Grid/Windy-v0", 0.5, 170, seed=0).episode_lengths
 windy.plot(np.cumsum([0, *lengths]), range(len(lengths) + 1), label="SARSA")
 windy.set(title="Windy grid", xlabel="steps", ylabel="episodes")
 
 for agent in (SARSA, QLearning):
-    returns = [episodes(agent, "Grid/Cliff-v0", 0.5, 500, seed).episode_returns[:500] for seed in seeds(200)]
+    returns = [episodes(agent, "Grid/Cliff-v0", 0.5, 500, seed).episode_returns for seed in seeds(200)]
     cliff.plot(np.mean(returns, axis=0), label=agent.__name__)
 cliff.set(title="Cliff", xlabel="episodes", ylabel="return", ylim=(-100, 0))
 
 for agent in (QLearning, DoubleQLearning):
-    lengths = [episodes(agent, "Grid/MaximizationBias-v0", 0.1, 300, seed).episode_lengths[:300] for seed in seeds(500)]
+    lengths = [episodes(agent, "Grid/MaximizationBias-v0", 0.1, 300, seed).episode_lengths for seed in seeds(500)]
     bias.plot(100 * np.mean(np.array(lengths) == 2, axis=0), label=agent.__name__)
 bias.axhline(5, color="grey", linestyle=":", label="the best ε-greedy policy")
 bias.set(title="Maximization bias", xlabel="episodes", ylabel="% of episodes that go left")

@@ -12,8 +12,11 @@ import pytest
 from tabular_envs.rendering.window import Window
 
 ROOT = Path(__file__).parent.parent
+#: The scripts of the book have tests of their own.
 EXAMPLES = sorted(
-    path for path in (ROOT / "examples").glob("*.py") if path.stem not in ("options", "curves", "scripted")
+    path
+    for path in (ROOT / "examples").glob("*.py")
+    if not path.stem.startswith("book_") and path.stem not in ("options", "curves", "scripted")
 )
 LESSON = ROOT / "docs" / "tutorials" / "grid.md"
 PAGES = [
