@@ -24,6 +24,13 @@ from scripted import demonstrations
 CART, CAR, LANDER, PENDULUM = "CartPole-v1", "MountainCar-v0", "LunarLander-v3", "Pendulum-v1"
 GRIDS = ["Corners", "Windy", "Cliff", "DynaMaze", "FourRooms", "RussellNorvig", "RandomWalk", "MaximizationBias"]
 TABULAR_ENVS = [*(f"Grid/{name}-v0" for name in GRIDS), "FrozenLake8x8-v1", "Taxi-v4"]
+SLIPPERY_ENVS = [
+    ("FrozenLake8x8-v1", {}),
+    ("CliffWalkingSlippery-v1", {}),
+    ("Grid/Windy-v0", {"stochastic_wind": True, "king_moves": True}),
+    ("Grid/Random-v0", {"slip": 0.2}),
+    ("Grid/Random-v0", {"size": 15, "slip": 0.4, "step_reward": 0, "goal_reward": 1}),
+]
 #: RL Zoo's settings for DQN on MountainCar.
 ZOO_DQN = {"learning_rate": 4e-3, "batch_size": 128, "buffer_size": 10_000, "learning_starts": 1000, "gamma": 0.98}
 ZOO_DQN |= {"target_update_interval": 600, "train_freq": 16, "gradient_steps": 8, "exploration_fraction": 0.2}
@@ -62,11 +69,11 @@ def thousands_of_steps_to_solve(name, seed):
     return getattr(sb3_ext, name)("MlpPolicy", CART, seed=seed, device="cpu").learn(200_000, stop).num_timesteps / 1000
 
 
-def share_of_optimum(name, env_id, n_steps, seed):
+def share_of_optimum(name, env_id, n_steps, seed, **options):
     """Exactly, from the start states. On-policy learners are held to the best ε-greedy policy."""
-    model, mdp = getattr(sb3_ext, name)("TabularPolicy", env_id, seed=seed), FiniteMDP.from_env(gym.make(env_id))
-    model.learn(n_steps)
-    model.exploration_rate = epsilon = 0 if "QLearning" in name else model.exploration_rate
+    env = gym.make(env_id, **options)
+    model, mdp = getattr(sb3_ext, name)("TabularPolicy", env, seed=seed).learn(n_steps), FiniteMDP.from_env(env)
+    model.exploration_rate = epsilon = model.exploration_rate if model.ON_POLICY else 0
     legal, values, rewards = model.policy.table("legal"), np.zeros(mdp.n_states), rewards_of(mdp)
     going_on = matrix_of(mdp, terminating=True)
     for _ in range(2500):
@@ -79,6 +86,10 @@ def share_of_optimum(name, env_id, n_steps, seed):
 
 def worst_share(name, n_steps, seed):
     return min(share_of_optimum(name, env_id, n_steps, seed) for env_id in TABULAR_ENVS)
+
+
+def worst_slippery_share(name, n_steps, seed):
+    return min(share_of_optimum(name, env_id, n_steps, seed, **options) for env_id, options in SLIPPERY_ENVS)
 
 
 def run(name, env_id, n_steps, /, target=None, note="", **arguments):
@@ -123,7 +134,13 @@ for agent, millions in [
     ("SARSA", 10),
     ("ExpectedSARSA", 10),
     ("MonteCarlo", 30),
+    ("TabularRetrace", 5),
+    ("DynaQ", 1),
 ]:
     CASES[f"{agent}, {millions}M steps, % of the optimum on the worst of ten envs"] = Case(
         partial(worst_share, agent, millions * 10**6), 99
+    )
+for agent in ("QLearning", "DoubleQLearning"):
+    CASES[f"{agent}, 5M steps, % of the optimum on the worst of five slippery envs"] = Case(
+        partial(worst_slippery_share, agent, 5 * 10**6), 99
     )

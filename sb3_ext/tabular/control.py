@@ -68,6 +68,7 @@ class QLearning(Learner):
     accumulating_traces: bool = False
 
     LIKE = SARSA
+    EXPLORATION_STEPS = 3000
 
     @property
     def rule(self) -> Any:
@@ -79,6 +80,8 @@ class DoubleQLearning(Learner):
     """Of two tables, one at random picks the next action and the other values it. `q_table` is their mean."""
 
     N_ESTIMATORS = 2
+    #: It underrates what it has seldom tried, so acting greedily would never put that right.
+    EXPLORATION_STEPS = 30_000
     rule = staticmethod(rules.double_q_learning)
     _acting = acting.Acting(acting.by_both_tables)
 
@@ -90,7 +93,8 @@ class TabularRetrace(Learner):
     :param n_steps: how many steps a target looks ahead.
     :param trace: `"retrace"`, `"tree_backup"`, `"importance"` or `"q_lambda"`.
     :param retrace_lambda: λ, the decay of the trace.
-    :param target_epsilon: ε of the ε-greedy policy that is evaluated; None follows the exploration rate.
+    :param target_epsilon: ε of the ε-greedy policy that is evaluated. None follows the exploration rate if you have
+        set that, and is otherwise 0, the greedy policy.
     """
 
     _: KW_ONLY
@@ -99,11 +103,12 @@ class TabularRetrace(Learner):
     retrace_lambda: float = 1.0
     target_epsilon: float | None = None
 
+    EXPLORATION_STEPS = 3000
     rule = staticmethod(windows.retrace)
 
     @property
     def ON_POLICY(self) -> bool:  # type: ignore[override]
-        return self.target_epsilon is None
+        return self._target < 0
 
     @property
     def _trace(self) -> int:
@@ -111,7 +116,9 @@ class TabularRetrace(Learner):
 
     @property
     def _target(self) -> float:
-        return -1 if self.target_epsilon is None else self.target_epsilon
+        if self.target_epsilon is None:
+            return 0 if self._explores_by_default else -1
+        return self.target_epsilon
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -181,9 +188,8 @@ class MonteCarlo(Learner):
         super()._bind()
 
     def _own_epsilon(self) -> float | None:
-        given = self.exploration_fraction, self.exploration_initial_eps, self.exploration_final_eps
         covered = self._starts is not None or (self.exploring_starts and deals_every_state(self.env))
-        return 0.0 if covered and given == (None, None, Learner.exploration_final_eps) else None
+        return 0.0 if covered and self._explores_by_default else None
 
     def _start_states(self) -> np.ndarray | None:
         return None if self._starts is None else self._starts.states

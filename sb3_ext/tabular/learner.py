@@ -82,6 +82,8 @@ class Learner(Agent):
     rule: ClassVar[Any] = None
     #: Whether the values that it learns are those of the exploring policy.
     ON_POLICY: ClassVar[bool] = False
+    #: The default ε is final after this many steps for each entry of the table.
+    EXPLORATION_STEPS: ClassVar[int] = 300
     N_ESTIMATORS: ClassVar[int] = 1
     PREDICTS: ClassVar[bool] = False
     BY_EPISODE: ClassVar[bool] = False
@@ -321,6 +323,11 @@ class Learner(Agent):
     def _present_epsilon(self) -> float:
         """An `epsilon` that was set since the last step counts at once."""
         return self.exploration_rate if self.epsilon in (None, self._pace.constant) else self.epsilon
+
+    @property
+    def _explores_by_default(self) -> bool:
+        given = self.epsilon, self.exploration_schedule, self.exploration_fraction, self.exploration_initial_eps
+        return given == (None,) * 4 and self.exploration_final_eps == Learner.exploration_final_eps
 
     def _own_epsilon(self) -> float | None:
         """For a learner that does not go by the `exploration_` arguments."""

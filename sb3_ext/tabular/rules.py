@@ -4,10 +4,13 @@ A rule takes the `Tables` and a `Step`, then perhaps `next_action` or `probabili
 attributes, by name.
 """
 
+import math
+
 import numpy as np
 
 from sb3_ext.ops.jit import internal
 from sb3_ext.tabular.tables import (
+    COUNT_BASED,
     Step,
     Tables,
     best_action,
@@ -48,8 +51,10 @@ def double_q_learning(tables: Tables, step: Step) -> None:
     following = 0.0
     if not step.terminated:
         following = other[step.next_state, best_action(q[step.next_state], step.next_mask, tables.generator)]
-    target = step.reward + step.gamma * following
-    move_entry(tables, q.flat, counts.flat, place_of(step), target, step.learning_rate)
+    target, rate = step.reward + step.gamma * following, step.learning_rate
+    if rate == COUNT_BASED:  # Noise makes double estimates too low, and the usual sizes are slow to lift them again.
+        rate = 1 / math.sqrt(counts[step.state, step.action] + 1)
+    move_entry(tables, q.flat, counts.flat, place_of(step), target, rate)
 
 
 @internal

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 Staged = Callable[[int], tuple[float, float]]
 #: A function of the remaining progress is sampled at this many points of a call of `learn`.
 N_STAGES = 256
-#: The default ε is final after this many steps for each entry of the table.
-EXPLORATION_STEPS = 300
 EXPLORATION = "exploration_fraction", "exploration_initial_eps", "exploration_final_eps"
 
 
@@ -119,7 +117,7 @@ class Pace:
         if first is None:
             first = last if agent.ON_POLICY and fraction is None else 1.0
         if fraction is None:
-            return by_timesteps(first, last, EXPLORATION_STEPS * agent.policy.n_states * agent.policy.n_actions)
+            return by_timesteps(first, last, agent.EXPLORATION_STEPS * agent.policy.n_states * agent.policy.n_actions)
         return self._staged("exploration_rate", linear(first, last, fraction, self._reached.get(settings)))
 
     def now(self) -> tuple[float, float, float, int]:

@@ -5,7 +5,16 @@ import numpy as np
 from sb3_ext.ops.jit import internal
 from sb3_ext.ops.returns import retraced_value, trace_coefficient
 from sb3_ext.tabular.rules import importance_ratio
-from sb3_ext.tabular.tables import Step, Tables, epsilon_greedy_chance, expected_value, move_entry, place_of
+from sb3_ext.tabular.tables import (
+    COUNT_BASED,
+    Step,
+    Tables,
+    epsilon_greedy_chance,
+    expected_value,
+    move_entry,
+    place_of,
+    step_size,
+)
 
 
 @internal
@@ -39,13 +48,16 @@ def _n_due(step: Step, size: int, n_steps: int) -> int:
 
 
 @internal
-def _move_due(tables: Tables, step: Step, n_due: int) -> None:
+def _move_due(tables: Tables, step: Step, n_due: int, largest_default: float) -> None:
     """Oldest first, toward the targets that have been written over those steps' rewards."""
     q, counts = tables.q.flat, tables.counts.flat
     for index in range(n_due):
         place, target = tables.places[step.env, index], tables.numbers[step.env, 0, index]
         if q[place] != -np.inf:  # The action may have become illegal since.
-            move_entry(tables, q, counts, place, target, step.learning_rate)
+            rate = step.learning_rate
+            if rate == COUNT_BASED and largest_default < 1:
+                rate = min(step_size(rate, counts[place] + 1), largest_default)
+            move_entry(tables, q, counts, place, target, rate)
 
 
 @internal
@@ -57,7 +69,7 @@ def _n_step_control(tables: Tables, step: Step, following: float, n_steps: int) 
         for index in range(size - 1, -1, -1):
             following = rewards[index] + step.gamma * following
             rewards[index] = following if index < n_due else rewards[index]
-        _move_due(tables, step, n_due)
+        _move_due(tables, step, n_due, 1.0)
         forget(tables, step.env, n_due)
 
 
@@ -87,7 +99,7 @@ def n_step_td(tables: Tables, step: Step, probability: float, n_steps: int) -> N
                 following = ratio * target + (1 - ratio) * tables.values[places[index] // n_actions]
             if index < n_due:
                 rewards[index], ratios[index] = target, following
-        _move_due(tables, step, n_due)
+        _move_due(tables, step, n_due, 1.0)
         for index in range(n_due):
             state = places[index] // n_actions
             move_entry(tables, tables.values, tables.value_counts, state, ratios[index], step.learning_rate)
@@ -113,5 +125,6 @@ def retrace(
                 chance = epsilon_greedy_chance(row, row, mask, epsilon, action)
                 trace = trace_coefficient(_trace, chance, behavior[index], retrace_lambda)
                 following = retraced_value(expected_value(row, mask, epsilon), trace, target, row[action])
-        _move_due(tables, step, n_due)
+        # A target sums the errors of n entries, so the usual first steps would make those grow.
+        _move_due(tables, step, n_due, 1 / n_steps)
         forget(tables, step.env, n_due)

@@ -12,7 +12,17 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from helpers import At, record_logs
-from sb3_ext import SARSA, DoubleQLearning, ExpectedSARSA, GridVecEnv, MCPrediction, MonteCarlo, QLearning, TDPrediction
+from sb3_ext import (
+    SARSA,
+    DoubleQLearning,
+    ExpectedSARSA,
+    GridVecEnv,
+    MCPrediction,
+    MonteCarlo,
+    QLearning,
+    TabularRetrace,
+    TDPrediction,
+)
 from sb3_ext.tabular import policy_evaluation, value_iteration
 from sb3_ext.tabular.known_envs import recognize
 from tabular_envs import FiniteMDP, FiniteMDPEnv
@@ -277,6 +287,13 @@ def test_default_q_learning_solves_taxi():
         mdp.initial_distribution @ policy_evaluation(mdp, policy)
         >= 0.99 * mdp.initial_distribution @ value_iteration(mdp).values
     )
+
+
+@pytest.mark.parametrize("learner", [DoubleQLearning, TabularRetrace])
+def test_defaults_solve_the_stochastic_windy_grid(learner):
+    env = gym.make("Grid/Windy-v0", stochastic_wind=True, king_moves=True)
+    policy, mdp = learner("TabularPolicy", env, seed=0).learn(2_000_000).q_table.argmax(1), env.unwrapped.mdp
+    assert policy_evaluation(mdp, policy)[30] == pytest.approx(value_iteration(mdp).values[30], rel=0.01)
 
 
 def test_bad_input_is_named():
