@@ -45,6 +45,7 @@ nav:
       - extending.md
       - deploying.md
       - gridworlds.md
+      - book.md
       - viewer.md
       - gallery.md
       - demonstrations.md
