@@ -9,7 +9,7 @@ from tabular_envs import FiniteMDP
 
 options = parse_options(__doc__)
 RATES = [0.1, 0.4, 0.8] if options.quick else [0.02, 0.05, *np.arange(1, 11) / 10]
-LOOKAHEADS, N_RUNS = ([1, 4, 32], 10) if options.quick else ([1, 2, 4, 8, 16, 32, 64], 50)
+LOOKAHEADS, N_RUNS = ([1, 4, 32], 8) if options.quick else ([1, 2, 4, 8, 16, 32, 64], 50)
 
 
 def outcomes(state, _):

@@ -145,7 +145,8 @@ class MonteCarlo(Learner):
         the first, except off-policy.
     :param exploring_starts: begin each episode with a random action, in a random state if the env's state can be set.
         Where that reaches every state, the agent then acts greedily, unless it is given an ε.
-    :param off_policy: learn the values of the greedy policy, by weighted importance sampling.
+    :param off_policy: learn the values of the greedy policy. With a `learning_rate`, such as `"average"`, that is by
+        weighted importance sampling. Without one, a return takes what follows an exploring action from the table.
     """
 
     __slots__ = ("_starts",)

@@ -6,7 +6,16 @@ import numpy as np
 
 from sb3_ext.ops.jit import internal
 from sb3_ext.tabular.rules import importance_ratio
-from sb3_ext.tabular.tables import COUNT_BASED, Flat, Step, Tables, epsilon_greedy_chance, expected_value, note
+from sb3_ext.tabular.tables import (
+    COUNT_BASED,
+    Flat,
+    Step,
+    Tables,
+    best_value,
+    epsilon_greedy_chance,
+    expected_value,
+    note,
+)
 from sb3_ext.tabular.windows import forget, store
 
 #: No rule keeps more steps of an episode than this.
@@ -60,7 +69,10 @@ def _control(tables: Tables, step: Step, n_due: int, first_visit: bool, off_poli
         if off_policy and ratio > 0:
             state, action = divmod(place, len(step.mask))
             greedy = epsilon_greedy_chance(tables.q[state], tables.q[state], tables.masks[step.env, index], 0.0, action)
-            ratio = min(ratio * greedy / behavior[index], MAX_RATIO)
+            if step.learning_rate != COUNT_BASED:
+                ratio = min(ratio * greedy / behavior[index], MAX_RATIO)
+            elif greedy == 0:
+                total = best_value(tables.q[state], tables.masks[step.env, index])
     forget(tables, step.env, n_due)
 
 
@@ -73,7 +85,11 @@ def on_policy_control(tables: Tables, step: Step, _first_visit: bool, _horizon: 
 
 @internal
 def off_policy_control(tables: Tables, step: Step, probability: float, _first_visit: bool, _horizon: int) -> None:
-    """Weighted importance sampling for the greedy policy. A long episode is cut, as at a time limit."""
+    """Weighted importance sampling for the greedy policy. A long episode is cut, as at a time limit.
+
+    That never gets past an untried action that looks greedy. So by default a return runs up to the next exploring
+    action, and takes the rest from the table (Watkins 1989), which needs no weights.
+    """
     size = store(tables, step, probability)
     if _n_due(step, size, _horizon):
         _control(tables, step, size, _first_visit, np.bool_(True))  # type: ignore[arg-type]

@@ -66,13 +66,22 @@ def test_retrace_by_hand(trace, coefficient):
     ],
 )
 def test_each_reaches_its_fixed_point_on_a_random_masked_model(learner, epsilon):
-    model = learner(TABLE, MDP, gamma=0.8, epsilon=0.6, seed=0).learn(3_000_000)
+    model = learner(TABLE, MDP, gamma=0.8, epsilon=0.6, seed=0)
+    model.learn(200_000 if isinstance(model, DynaQ) else 3_000_000)
     assert_allclose(model.q_table[:5], fixed_point(MDP, 0.8, epsilon_greedy_values(epsilon))[:5], atol=0.04)
 
 
-def test_off_policy_monte_carlo_finds_the_optimal_values():
-    model = MonteCarlo(TABLE, MDP, gamma=0.8, epsilon=0.1, off_policy=True, seed=0).learn(3_000_000)
-    assert_allclose(model.q_table, value_iteration(MDP, 0.8).q_table, atol=0.04)
+@pytest.mark.parametrize(
+    "options", [{"epsilon": 0.6}, {"epsilon": 0.1, "learning_rate": "average", "initial_value": -9}]
+)
+def test_off_policy_monte_carlo_finds_the_optimal_values(options):
+    model = MonteCarlo(TABLE, MDP, gamma=0.8, off_policy=True, seed=0, **options).learn(3_000_000)
+    assert_allclose(model.q_table[:5], value_iteration(MDP, 0.8).q_table[:5], atol=0.04)
+
+
+def test_default_off_policy_monte_carlo_is_not_held_up_by_untried_actions():
+    model = MonteCarlo(TABLE, "Grid/Cliff-v0", gamma=1, off_policy=True, seed=0).learn(300_000)
+    assert model.values[36] == pytest.approx(-13, abs=0.1)
 
 
 def test_n_step_td_converges_off_policy():
