@@ -72,7 +72,7 @@ def test_each_reaches_its_fixed_point_on_a_random_masked_model(learner, epsilon)
 
 
 @pytest.mark.parametrize(
-    "options", [{"epsilon": 0.6}, {"epsilon": 0.1, "learning_rate": "average", "initial_value": -9}]
+    "options", [{"epsilon": 0.6}, {"epsilon": 0.2, "learning_rate": "average", "initial_value": -9}]
 )
 def test_off_policy_monte_carlo_finds_the_optimal_values(options):
     model = MonteCarlo(TABLE, MDP, gamma=0.8, off_policy=True, seed=0, **options).learn(3_000_000)
