@@ -244,6 +244,7 @@ def test_periodic_callbacks_fire_on_time_and_cost_few_real_steps(tmp_path):
     assert evaluation.last_mean_reward == -13
     assert len(real_steps) < 40
     assert len(logs.column("rollout/ep_rew_mean")) > 20
+    model.env.close()
     assert len((tmp_path / "run.monitor.csv").read_text().splitlines()) == 2 + model._episode_num
 
 

@@ -121,6 +121,7 @@ def test_learning_in_pieces_is_learning_in_one_call(learner):
 def test_episodes_are_logged_in_the_order_in_which_they_ended(tmp_path):
     envs = make_vec_env("Grid/Cliff-v0", 4, monitor_dir=tmp_path)
     model = QLearning(TABLE, envs, keep_episodes=True, seed=0).learn(100_000)
+    envs.close()
     # The clock cannot part episodes that end within a few steps of each other.
     assert_allclose(load_results(tmp_path)["l"].cumsum(), model.episode_lengths.cumsum(), atol=1500)
 
