@@ -85,8 +85,8 @@ class Weighted(Layer):
 
 class Linear(Weighted):
     def _apply(self, inputs: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
-        # BLAS is nearly twice as fast with a large matrix on the left.
-        large = weight.size > 1024 * len(inputs) > 1024 * 8
+        # BLAS is nearly twice as fast with a large matrix on the left, unless the result is slow to turn round.
+        large = weight.size > 1024 * len(inputs) > 1024 * 8 and len(weight) <= 2048
         outputs = weight.dot(inputs.T).T.copy() if large else inputs.dot(weight.T)
         if bias is not None:
             add_to_rows(outputs, bias)
@@ -280,30 +280,26 @@ class Affine(Weighted):
 @vectorized
 def _combine_streams(streams: np.ndarray) -> np.ndarray:
     size, n_actions, n_atoms = streams.shape[0], streams.shape[1] - 1, streams.shape[2]
-    combined = np.empty((size, n_actions, n_atoms), np.float32)
+    combined, totals = np.empty((size, n_actions, n_atoms), np.float32), np.empty(n_atoms, np.float32)
     for row in range(size):
+        sum_rows(streams[row, 1:], totals)
         for atom in range(n_atoms):
-            total = np.float32(0)
-            for action in range(n_actions):
-                total += streams[row, 1 + action, atom]
-            offset = streams[row, 0, atom] - total / np.float32(n_actions)
-            for action in range(n_actions):
-                combined[row, action, atom] = streams[row, 1 + action, atom] + offset
+            totals[atom] = streams[row, 0, atom] - totals[atom] / np.float32(n_actions)
+        for action in range(n_actions):
+            for atom in range(n_atoms):
+                combined[row, action, atom] = streams[row, 1 + action, atom] + totals[atom]
     return combined
 
 
 @vectorized
 def _stream_gradients(gradient: np.ndarray) -> np.ndarray:
     size, n_actions, n_atoms = gradient.shape
-    streams = np.empty((size, 1 + n_actions, n_atoms), np.float32)
+    streams, share = np.empty((size, 1 + n_actions, n_atoms), np.float32), np.float32(1 / n_actions)
     for row in range(size):
-        for atom in range(n_atoms):
-            total = np.float32(0)
-            for action in range(n_actions):
-                total += gradient[row, action, atom]
-            streams[row, 0, atom] = total
-            for action in range(n_actions):
-                streams[row, 1 + action, atom] = gradient[row, action, atom] - total / np.float32(n_actions)
+        sum_rows(gradient[row], totals := streams[row, 0])
+        for action in range(n_actions):
+            for atom in range(n_atoms):
+                streams[row, 1 + action, atom] = gradient[row, action, atom] - totals[atom] * share
     return streams
 
 

@@ -14,7 +14,7 @@ from sb3_ext.policy_gradient.rollout import Rollout
 CONSTANTS = "optimal", "optimal_per_parameter"
 BASELINES = (*CONSTANTS, "optimal_timestep", "optimal_state", "mean", "timestep", "value", "none")
 CRITIC_BATCH_SIZE = 64
-CRITIC_EPOCHS = 1
+CRITIC_EPOCHS = 3
 #: Without `n_episodes`, a batch is as many episodes as earlier ones suggest will take this many steps.
 BATCH_STEPS = 500
 FEWEST_EPISODES, MOST_EPISODES = 2, 64
@@ -30,6 +30,7 @@ class EpisodeGradients:
         self._agent, self._memory = agent, memory
         vars(agent).setdefault("_baseline_sums", {})
         vars(agent).setdefault("_episode_length", None)
+        vars(agent).setdefault("_time_limit", None)
         if hasattr(agent.policy, "log_std"):
             agent.policy.log_std.requires_grad_(agent.learn_std)
 
@@ -96,7 +97,8 @@ class EpisodeGradients:
         """`[N]`: the baselines that need no episode's whole gradient, and 0 for the others."""
         baseline = self._agent.baseline
         if baseline in ("value", "optimal_state"):
-            return self._agent._critic(rollout.observations)[:, 0]
+            values = self._agent._critic(rollout.observations)[:, 0]
+            return values if baseline == "value" else values * self._horizon_left(rollout)
         if baseline not in ("mean", "timestep", "optimal_timestep"):
             return np.zeros(len(rollout))
         counts = self.squared_scores(rollout) * multipliers if baseline == "optimal_timestep" else 1
@@ -105,6 +107,17 @@ class EpisodeGradients:
         table = self._from_other_episodes(terms(*by_episode))
         episodes, times = rollout.ends.cumsum() - rollout.ends, np.arange(len(rollout)) - first_steps(rollout.ends)
         return table[episodes] if baseline == "mean" else table[episodes, times]
+
+    def _horizon_left(self, rollout: Rollout) -> np.ndarray:
+        """`[N]`: the share of an episode's discounted length that lies ahead, if earlier ones met a time limit.
+
+        W_t shrinks as the limit nears, which the state does not show. So the network's output is multiplied by this.
+        """
+        agent, times = self._agent, np.arange(len(rollout)) - first_steps(rollout.ends)
+        if agent._time_limit is None or not agent.reward_to_go:
+            return np.ones(len(rollout))
+        lengths = np.cumsum(float(agent.gamma) ** np.arange(agent._time_limit))
+        return lengths[np.maximum(agent._time_limit - 1 - times, 0)] / lengths[-1]
 
     def _from_other_episodes(self, terms: np.ndarray) -> np.ndarray:
         """Each episode's baseline from the rest of its batch and, fading, from earlier batches."""
@@ -133,9 +146,13 @@ class EpisodeGradients:
         """After the actor's step, so that the baseline has not seen the episodes that it was applied to."""
         agent = self._agent
         agent._episode_length = len(rollout) / int(rollout.ends.sum())
+        if len(rollout.cuts):
+            agent._time_limit = max(agent._time_limit or 0, *(one.stop - one.start for one in rollout.stretches()))
         if agent.baseline == "value":
             returns = discounted_sums(self.rewards(rollout), rollout.ends, agent.gamma)
             agent._fit_critic(rollout, returns, CRITIC_EPOCHS, CRITIC_BATCH_SIZE)
         elif agent.baseline == "optimal_state" and (counts := self.squared_scores(rollout)).any():
             # Least squares with these weights gives b(s) = E[‖score‖²·W | s] / E[‖score‖² | s].
-            agent._fit_critic(rollout, self.weights(rollout), CRITIC_EPOCHS, CRITIC_BATCH_SIZE, counts / counts.mean())
+            left = self._horizon_left(rollout)
+            targets, counts = self.weights(rollout) / left, counts * left**2
+            agent._fit_critic(rollout, targets, CRITIC_EPOCHS, CRITIC_BATCH_SIZE, counts / counts.mean())

@@ -111,7 +111,7 @@ class EnvLoop:
 
         binding, pace = agent._binding, agent._pace
         step = np.ascontiguousarray(rewards, np.float64), reached, terminated, cut, masks, next_masks
-        if self._keywords is not None or self._asks:
+        if self._keywords is not None or self._asks or stepper.fillers is not None:
             binding.tables.latest[0] = -1
             self._update_each(*step)
         else:
@@ -140,6 +140,9 @@ class EnvLoop:
         """What `learn_from_envs` does, through `update`."""
         agent, playing, names = self._agent, self._agent._playing, self._keywords or ()
         for env, (reward, reached, terminated, cut, mask, next_mask) in enumerate(zip(*columns, strict=True)):
+            if (fillers := agent._stepper.fillers) is not None and fillers[env]:
+                playing.actions[env] = UNCHOSEN
+                continue
             binding, epsilon = agent._binding, agent._pace.epsilon
             state, action, reached = playing.states.item(env), playing.actions.item(env), int(reached)
             probability, next_action = playing.probabilities.item(env), None

@@ -68,7 +68,7 @@ class ValueBasedAlgorithm(Agent, DQN):
     :param n_steps: length of the replayed windows.
     :param target_update_interval: steps between syncs of the target network.
     :param exploration_fraction: the share of a run over which ε falls. None goes by the steps taken.
-    :param exploration_initial_eps: None is 1, or with `noisy` the final ε.
+    :param exploration_initial_eps: None is 1; but with `noisy` and a final ε that you give, it is that one.
     :param exploration_final_eps: None is 0.05, or 0 with `noisy`.
     :param double: the online network picks the next action, and the target network values it.
     :param dueling: Q = V + A − mean(A).
@@ -125,7 +125,7 @@ class ValueBasedAlgorithm(Agent, DQN):
     KEEPS_EVERY_STEP: ClassVar[bool] = False
     #: Whether the loss reads more of a step than SB3's buffers give.
     NEEDS_WINDOWS: ClassVar[bool] = False
-    #: The defaults of the learning rate, and of a policy without convolutions.
+    #: The defaults of the learning rate, and of a policy without convolutions whose layers the user leaves to us.
     PEAK_LEARNING_RATE: ClassVar[float] = 1.5e-3
     RATE_HALF_LIFE: ClassVar[float] = 2000
     MLP: ClassVar[dict[str, Any]] = {}
@@ -148,10 +148,11 @@ class ValueBasedAlgorithm(Agent, DQN):
     def _check_arguments(self) -> None:
         super()._check_arguments()
         off_policy.check_arguments(self)
+        if self.exploration_initial_eps is None:  # Noise alone can leave an action untried for good.
+            steady = self.noisy and self.exploration_final_eps is not None
+            self.exploration_initial_eps = self.exploration_final_eps if steady else 1.0
         if self.exploration_final_eps is None:
             self.exploration_final_eps = 0.0 if self.noisy else 0.05
-        if self.exploration_initial_eps is None:
-            self.exploration_initial_eps = self.exploration_final_eps if self.noisy else 1.0
         check_count("target_update_interval", self.target_update_interval)
         check_number("exploration_fraction", self.exploration_fraction or 0, 0)
         check_number("exploration_initial_eps", self.exploration_initial_eps, 0, 1)
@@ -207,7 +208,8 @@ class ValueBasedAlgorithm(Agent, DQN):
 
     def _default_policy_kwargs(self) -> dict[str, Any]:
         flat: list[Any] = [MlpPolicy, MultiInputPolicy, DQNPolicy]
-        return dict(self.MLP) if any(self.policy_class.__init__ is kind.__init__ for kind in flat) else {}
+        is_flat = any(self.policy_class.__init__ is kind.__init__ for kind in flat)
+        return dict(self.MLP) if is_flat and "net_arch" not in self.policy_kwargs else {}
 
     def _atoms(self) -> np.ndarray:
         if self.v_min is None or self.v_max is None:

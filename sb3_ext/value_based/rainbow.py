@@ -1,17 +1,15 @@
 """Rainbow (Hessel et al. 2018), and each of its parts alone."""
 
 from dataclasses import KW_ONLY
-from typing import ClassVar
-
-from torch import nn
 
 from sb3_ext.common.arguments import with_arguments
+from sb3_ext.networks.modules import NormalizedReLU
 from sb3_ext.replay.buffer import WindowBuffer
 from sb3_ext.value_based.base import ValueBasedAlgorithm
 
 SWITCHES = ("double", "dueling", "prioritized", "distributional", "noisy")
-#: One-step targets diverge easily on old exploratory data, hence a short memory and wide layers.
-SHORT_MEMORY, WIDE = 10_000, {"net_arch": [128, 128]}
+#: A one-step target carries a reward back one step at each sync, and runs away easily without normalized layers.
+QUICK_SYNC, STEADY = 100, {"activation_fn": NormalizedReLU}
 
 
 @with_arguments
@@ -40,49 +38,47 @@ class Rainbow(ValueBasedAlgorithm):
 class DoubleDQN(ValueBasedAlgorithm):
     """The online network picks the next action, and the target network values it (van Hasselt et al. 2016)."""
 
-    buffer_size: int = SHORT_MEMORY
+    target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     double: bool = True
-    MLP = WIDE
+    MLP = STEADY
 
 
 @with_arguments
 class DuelingDQN(ValueBasedAlgorithm):
     """Q is a state's value plus each action's advantage (Wang et al. 2016)."""
 
-    buffer_size: int = SHORT_MEMORY
+    target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     dueling: bool = True
-    MLP = WIDE
+    MLP = STEADY
 
 
 @with_arguments
 class PrioritizedDQN(ValueBasedAlgorithm):
     """Surprising steps are replayed more often (Schaul et al. 2016)."""
 
-    buffer_size: int = SHORT_MEMORY
+    target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     prioritized: bool = True
-    MLP = WIDE
+    MLP = STEADY
 
 
 @with_arguments
 class C51(ValueBasedAlgorithm):
     """Learns the distribution of the return (Bellemare et al. 2017)."""
 
-    buffer_size: int = SHORT_MEMORY
+    target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     distributional: bool = True
-    MLP = WIDE
+    MLP = STEADY
 
 
 @with_arguments
 class NoisyDQN(ValueBasedAlgorithm):
     """Explores through learned noise on its weights (Fortunato et al. 2018)."""
 
-    buffer_size: int = SHORT_MEMORY
+    target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     noisy: bool = True
-    # With ReLU, about two runs in five diverge on CartPole.
-    MLP: ClassVar = WIDE | {"activation_fn": nn.ELU}
-    PEAK_LEARNING_RATE = 1e-3
+    MLP = STEADY

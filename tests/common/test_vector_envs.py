@@ -93,10 +93,11 @@ def test_every_agent_learns_from_a_native_vector_env(name):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ["QLearning", "SARSA", "MonteCarlo"])
 def test_tabular_agents_count_real_steps(name, mode):
-    envs = VectorWrapper(counters("NextStep")) if mode == "filler" else counters(mode)
+    envs = counters(mode)
     model = quick(name, envs, gamma=1.0).learn(3000)
     assert model.num_timesteps == sum(env.n_steps for env in envs.unwrapped.envs)
     assert model.q_table[0].max() - model.q_table[1].max() == pytest.approx(1, abs=0.3)
+    assert model.q_table[2].max() < 2.5
 
 
 def test_the_same_envs_give_the_same_model_as_in_sb3s_vec_env():
