@@ -605,7 +605,7 @@ class Agent(BaseAlgorithm):
         if seed is not None and model.start_time and "seed" not in kwargs.keys() | (custom_objects or {}).keys():
             model._resume_streams(seed, streams)
         if later_env is not None:
-            model.set_env(later_env, force_reset)
+            model.set_env(as_vec_env(later_env), force_reset)
         return model
 
     def _weights_hold_masks(self) -> bool:

@@ -112,7 +112,9 @@ def migrated(stored: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
     """The attributes to set over those that a file holds."""
     if stored.get("format_version", 1) == FORMAT_VERSION:
         return {}
-    settings = {name: value for name, value in FORMAT_1_SETTINGS.items() if name in arguments and name not in stored}
+    settings: dict[str, Any] = {
+        name: value for name, value in FORMAT_1_SETTINGS.items() if name in arguments and name not in stored
+    }
     masked = stored.get("_last_masks") is not None or algorithm_of(stored) == "MaskablePPO"
     for kind in ("rollout", "replay"):  # SB3 stores the class that it chose, though the user named none.
         if _module_of(stored, f"{kind}_buffer_class").endswith(("3.common.buffers", "maskable.buffers")):

@@ -67,10 +67,11 @@ class GymVecEnv(VecEnv):
 
     def __init__(self, vector: VectorEnv) -> None:
         self.vector: Any = vector
-        base = getattr(vector, "unwrapped", vector)
+        base: Any = getattr(vector, "unwrapped", vector)
         # Gymnasium's own vector envs may share one metadata dict, so theirs can be another's.
         mode = getattr(base, "autoreset_mode", None) or vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode, self._base = AutoresetMode(mode), base
+        self._mode = AutoresetMode(mode)
+        self._base: Any = base
         resets_some = type(vector) in (SyncVectorEnv, AsyncVectorEnv, FiniteMDPVectorEnv)
         self.has_filler_steps = self._mode is AutoresetMode.NEXT_STEP and not resets_some
         self._has_sub_envs = isinstance(base, SyncVectorEnv | AsyncVectorEnv)

@@ -13,8 +13,11 @@ from sb3_ext.policy_gradient.rollout import ESTIMATES, Rollout
 
 
 @with_arguments
-class A2C(PolicyGradientAlgorithm, sb3.A2C):  # type: ignore[misc]
-    """SB3's A2C: `ActorCritic(advantage="n_step")` with SB3's defaults."""
+class A2C(PolicyGradientAlgorithm, sb3.A2C):
+    """SB3's A2C: `ActorCritic(advantage="n_step")` with SB3's defaults.
+
+    :param ent_coef: weight of the entropy bonus.
+    """
 
     learning_rate: float | Schedule = 7e-4
     n_steps: int = 5

@@ -8,7 +8,7 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from sb3_ext.common.arguments import with_arguments
+from sb3_ext.common.arguments import Given, with_arguments
 from sb3_ext.common.checks import check_choice, check_count, check_number
 from sb3_ext.common.extra_loss import NoExtraLoss
 from sb3_ext.common.schedules import FallingRate
@@ -57,6 +57,11 @@ def n_step_update(agent: Any, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]
     return tape.outputs, advantages
 
 
+def fill_in_ent_coef(agent: Any) -> None:
+    if agent.ent_coef is None:
+        agent.ent_coef = 0.0 if isinstance(agent.action_space, spaces.Box) else 0.01
+
+
 def rms_prop_kwargs(agent: Any) -> dict[str, Any]:
     """As in SB3's `A2C`."""
     if not agent.use_rms_prop or "optimizer_class" in agent.policy_kwargs:
@@ -72,6 +77,7 @@ class ActorCritic(PolicyGradientAlgorithm):
     :param advantage: the weight. `"td"`: r + γV(s′) − V(s). `"n_step"`: the same up to the end of the rollout.
         `"return"`: G − V(s), from one whole episode an env in place of `n_steps`. `"q"`: a learned Q(s,a).
         `"advantage"`: Q(s,a) − V(s). Q and V learn from the same n-step targets.
+    :param ent_coef: weight of the entropy bonus. None is 0.01, but 0 for Box actions, whose entropy has no bound.
     :param use_rms_prop: RMSprop in place of Adam, unless `policy_kwargs` names an optimizer.
     :param rms_prop_eps: its ε.
     :param max_episode_steps: where `"return"` cuts an episode, as if by a time limit.
@@ -82,7 +88,7 @@ class ActorCritic(PolicyGradientAlgorithm):
     _: KW_ONLY
     advantage: str = "n_step"
     gae_lambda: float = 1.0
-    ent_coef: float = 0.01
+    ent_coef: Given[float | None, float] = None  # type: ignore[assignment]
     vf_coef: float = 0.5
     max_grad_norm: float | None = 0.5
     normalize_advantage: bool = False
@@ -105,6 +111,7 @@ class ActorCritic(PolicyGradientAlgorithm):
         return self.advantage in ("q", "advantage")
 
     def _check_arguments(self) -> None:
+        fill_in_ent_coef(self)
         super()._check_arguments()
         check_choice("advantage", self.advantage, ADVANTAGES)
         check_count("max_episode_steps", self.max_episode_steps)

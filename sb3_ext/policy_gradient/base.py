@@ -102,9 +102,10 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        kind, discounts = self.rollout_buffer_class or StepBuffer, {"gamma": self.gamma, "gae_lambda": self.gae_lambda}
+        kind: Any = self.rollout_buffer_class or StepBuffer
+        discounts = {"gamma": self.gamma, "gae_lambda": self.gae_lambda}
         shapes = self.n_steps, self.observation_space, self.action_space, self.device
-        options = ({} if issubclass(kind, StepBuffer) else discounts) | (self.rollout_buffer_kwargs or {})
+        options: Any = ({} if issubclass(kind, StepBuffer) else discounts) | (self.rollout_buffer_kwargs or {})
         self.rollout_buffer: Any = kind(*shapes, n_envs=self.n_envs, **options)
         vars(self.rollout_buffer).update(discounts)
         self.policy_class = unmasked_class(self.policy_class)

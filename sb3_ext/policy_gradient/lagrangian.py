@@ -29,7 +29,7 @@ class LagrangianPG(PolicyGradientAlgorithm):
     batch_size: int = 128
     n_epochs: int = 10
     gamma: float = 0.99
-    gae_lambda: float = 0.95
+    gae_lambda: float = 0.9
     _: KW_ONLY
     target_kl: float | Schedule = 0.01
     dual_learning_rate: float = 10.0

@@ -63,11 +63,11 @@ class NPG(PolicyGradientAlgorithm):
     """
 
     learning_rate: float | Schedule = 1e-3
-    n_steps: int = 2048
+    n_steps: int = 1024
     batch_size: int = 128
     gamma: float = 0.99
-    gae_lambda: float = 0.95
-    target_kl: float | Schedule = 0.01
+    gae_lambda: float = 0.9
+    target_kl: float | Schedule = 0.015
     solver: str = "cg"
     cg_max_steps: int = 15
     cg_damping: float = 0.1

@@ -19,7 +19,7 @@ from sb3_ext.policy_gradient.rollout import ESTIMATES, Rollout
 
 
 @with_arguments
-class PPO(PolicyGradientAlgorithm, sb3.PPO):  # type: ignore[misc]
+class PPO(PolicyGradientAlgorithm, sb3.PPO):
     """SB3's PPO. Descends −min(ρA, clip(ρ)·A) − ent_coef·entropy + vf_coef·(V − target)², by minibatches.
 
     :param batch_size: size of the minibatches.

@@ -117,7 +117,7 @@ class StepBuffer(RolloutBuffer):
         return self._sb3._get_samples(self, *args, **kwargs)
 
     def reset(self) -> None:
-        self.is_sb3s = False
+        self.is_sb3s: bool = False
         for name in (*ESTIMATES, *self._names):
             vars(self).pop(name, None)
         self._steps: list[dict[str, Any]] = []

@@ -17,7 +17,7 @@ from sb3_ext.policy_gradient.rollout import ESTIMATES, Rollout
 
 
 @with_arguments
-class TRPO(PolicyGradientAlgorithm, sb3_contrib.TRPO):  # type: ignore[misc]
+class TRPO(PolicyGradientAlgorithm, sb3_contrib.TRPO):
     """sb3-contrib's TRPO: the step of `NPG`, shortened until E[ρA] has risen and the KL is under `target_kl`.
 
     :param cg_damping: added to the diagonal of F.

@@ -88,15 +88,12 @@ class WindowBuffer(ReplayBuffer):
     pos = property(lambda self: self.storage.cursor // self.n_envs)
     full = property(lambda self: self.storage.n_filled == self.storage.capacity)
     observations = property(lambda self: apply(self._by_row, self.storage.ring_observations()))
+    # A copy, as each observation is stored once.
+    next_observations = property(lambda self: apply(self._by_row, self.observations_at(self._field("successor"))))
     actions = property(lambda self: self._field("action")[..., None])
     rewards = property(lambda self: self._field("reward"))
     timeouts = property(lambda self: self._field("truncated"))
     dones = property(lambda self: self._field("terminated") | self._field("truncated"))
-
-    @property
-    def next_observations(self) -> Observations:
-        """A copy, as each observation is stored once."""
-        return apply(self._by_row, self.observations_at(self.storage.steps["successor"][: self.storage.capacity]))
 
     def _by_row(self, array: np.ndarray) -> np.ndarray:
         return array[: self.storage.capacity].reshape(self.buffer_size, self.n_envs, *array.shape[1:])

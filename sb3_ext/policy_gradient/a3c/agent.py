@@ -29,7 +29,7 @@ from sb3_ext.policy_gradient.a3c.mirror import Mirror, is_env_state, layers_of
 from sb3_ext.policy_gradient.a3c.pool import WorkerPool
 from sb3_ext.policy_gradient.a3c.team import Team
 from sb3_ext.policy_gradient.a3c.worker import Report, SharedState
-from sb3_ext.policy_gradient.actor_critic import ActorCritic, n_step_update, rms_prop_kwargs
+from sb3_ext.policy_gradient.actor_critic import ActorCritic, fill_in_ent_coef, n_step_update, rms_prop_kwargs
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
 from sb3_ext.policy_gradient.rollout import Rollout
 
@@ -60,7 +60,7 @@ class A3C(PolicyGradientAlgorithm):
     start_method: str = "spawn"
     advantage: str = ActorCritic.advantage
     gae_lambda: float = ActorCritic.gae_lambda
-    ent_coef: float = ActorCritic.ent_coef
+    ent_coef: Given[float | None, float] = None  # type: ignore[assignment]
     vf_coef: float = ActorCritic.vf_coef
     max_grad_norm: float | None = ActorCritic.max_grad_norm
     normalize_advantage: bool = ActorCritic.normalize_advantage
@@ -82,6 +82,7 @@ class A3C(PolicyGradientAlgorithm):
         return FallingRate(1.5e-3, 1000)
 
     def _check_arguments(self) -> None:
+        fill_in_ent_coef(self)
         super()._check_arguments()
         check_count("n_workers", self.n_workers)
         check_choice("start_method", self.start_method, th.multiprocessing.get_all_start_methods())

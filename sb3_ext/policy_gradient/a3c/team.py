@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import numpy as np
@@ -26,14 +26,15 @@ class Team:
     """Worker w has every `n_workers`-th env from the w-th on or, if there are too few, a copy of one."""
 
     def __init__(self, agent: Any, pool: WorkerPool) -> None:
-        envs = agent.env.venv if type(agent.env) is VecTransposeImage else agent.env
+        envs: Any = agent.env.venv if type(agent.env) is VecTransposeImage else agent.env
         is_vector = isinstance(envs, GymVecEnv) and not isinstance(envs.vector.unwrapped, AsyncVectorEnv)
         if not (is_vector or isinstance(envs, DummyVecEnv)):
             kind = type(getattr(envs, "vector", envs)).__name__
             raise ValueError(f"A3C gives each worker its own env, and cannot copy one out of a {kind}")
         self._agent, self._pool, self._envs = agent, pool, envs
         #: A vector env is dealt out whole, as if it were one env.
-        self._members, self.width = ([envs.vector], envs.num_envs) if is_vector else (envs.envs, 1)
+        self._members: list[Any] = [cast(Any, envs).vector] if is_vector else cast(Any, envs).envs
+        self.width: int = envs.num_envs if is_vector else 1
         #: For each worker, the indices of its envs.
         self.shares = [
             list(range(worker, len(self._members), agent.n_workers)) or [worker % len(self._members)]
