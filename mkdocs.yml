@@ -24,6 +24,7 @@ nav:
   - index.md
   - Tutorials:
       - tutorials/grid.md
+      - tutorials/log.md
   - choosing.md
   - from_sb3.md
   - tutorials/own_env.md
@@ -37,6 +38,7 @@ nav:
       - algorithms/retrace.md
       - algorithms/dqfd.md
       - algorithms/bc.md
+      - algorithms/offline_dqn.md
       - algorithms/planners.md
       - algorithms/learners.md
   - Guides:
@@ -49,6 +51,7 @@ nav:
       - viewer.md
       - gallery.md
       - demonstrations.md
+      - estimates.md
       - commands.md
       - zoo.md
       - comparing.md

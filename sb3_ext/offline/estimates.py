@@ -116,7 +116,7 @@ def estimate_return(
     gamma: float | None = None,
     deterministic: bool = True,
     *,
-    n_updates: int = 4000,
+    n_updates: int = 8000,
     seed: int | None = 0,
 ) -> Estimate:
     """The model's expected discounted return from the log's first states, with no time limit, and without an env.

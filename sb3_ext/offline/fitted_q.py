@@ -16,7 +16,7 @@ from sb3_ext.common.observations import select
 from sb3_ext.networks.network import Network
 from sb3_ext.networks.optimizer import descend
 from sb3_ext.networks.q_network import q_network
-from sb3_ext.offline.logged_steps import LoggedSteps, chunks
+from sb3_ext.offline.logged_steps import CHUNK, LoggedSteps, chunks
 from sb3_ext.ops.exploration import supported
 from sb3_ext.ops.returns import discounted_sums, retrace_targets
 from sb3_ext.ops.value_losses import choice_loss
@@ -25,11 +25,10 @@ from sb3_ext.value_based.policies import MlpPolicy, MultiInputPolicy
 #: A table is used if the log visits a state this often, on average.
 VISITS = 10
 #: An action is not covered if the cloned logger takes it less than this share as often as its likeliest.
-COVERED = 0.01
-#: A round of the network's fit makes targets for this many windows of this length, and learns them in a few batches.
-N_WINDOWS, WINDOW, BATCH = 64, 8, 128
-LEARNING_RATE, VALUE_SIZE = 3e-3, 4.0
-NETWORK: dict[str, Any] = {}
+COVERED, CLONING_UPDATES = 0.01, 1500
+#: A network's targets look ahead within windows of this many steps, and it learns returns at this size.
+WINDOW, VALUE_SIZE = 8, 16.0
+BATCH, LEARNING_RATE = 128, 3e-3
 
 
 class Values(NamedTuple):
@@ -123,13 +122,13 @@ class NetworkFit:
     def __init__(self, steps: LoggedSteps, n_updates: int, rng: np.random.Generator) -> None:
         self.steps, self.n_updates, self.rng = steps, n_updates, rng
         self.scale = (steps.return_size or 1.0) / VALUE_SIZE
-        # A return is a mean of running rewards kept up for ever and of a final one. Extrapolation must stay within that.
+        # Every return lies between these, and extrapolation must too.
         returns = steps.rewards / np.maximum(1 - steps.discounts, 1e-6) / self.scale
         self.limits = returns.min(), returns.max()
 
     def _new_network(self) -> tuple[Network, th.optim.Optimizer]:
         steps, space = self.steps, self.steps.model.observation_space
-        options: dict[str, Any] = {"auto_scale": True} | NETWORK
+        options: dict[str, Any] = {"auto_scale": True}
         if any(map(is_image_space, space.values() if isinstance(space, spaces.Dict) else [space])):
             theirs = getattr(steps.model, "policy", steps.model)
             options |= {
@@ -148,31 +147,40 @@ class NetworkFit:
             [network(select(self.steps.observations, rows)) for rows in chunks(len(self.steps.policy))]
         )
 
+    def _targets(self, q_values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """For windows of steps, end to end, from the Q-values of the states that they reached."""
+        steps, following = self.steps, (rows + 1) % len(self.steps.actions)
+        chances, next_taken = steps.policy[steps.successors[rows]], (np.arange(len(rows)), steps.actions[following])
+        expected = np.einsum("na,na->n", q_values, chances) * (steps.discounts[rows] > 0)
+        parts = [
+            steps.rewards[rows] / self.scale,
+            expected,
+            q_values[next_taken],
+            chances[next_taken] * ~steps.ends[rows],
+        ]
+        rewards, expected, next_q_values, traces = np.reshape(parts, (4, -1, WINDOW))
+        lengths, ended = np.full(len(rewards), WINDOW), np.zeros(len(rewards), bool)
+        return retrace_targets(rewards, expected, next_q_values, traces, lengths, ended, steps.gamma).ravel()
+
     def values(self, counts: np.ndarray) -> Values:
         steps, (network, optimizer) = self.steps, self._new_network()
         # The drawn episodes end to end, in a ring, so that every step is as likely to lie in a window.
-        times = counts[steps.episodes]
-        ring = np.concatenate([(times > copy).nonzero()[0] for copy in range(counts.max())])
-        traces = np.where(steps.ends, 0, np.roll(steps.taken(steps.policy), -1))
-        rewards, next_actions = steps.rewards / self.scale, np.roll(steps.actions, -1)
-        discounts, size = steps.discounts, N_WINDOWS * WINDOW
+        ring = np.concatenate([(counts[steps.episodes] > copy).nonzero()[0] for copy in range(counts.max())])
         # Values are learned as offsets from the logger's mean, which bootstrapping would take long to reach.
-        offset = rewards[ring].sum() / max(len(ring) - discounts[ring].sum(), 1)
-        for done in range(0, self.n_updates, size // BATCH):
+        offset = steps.rewards[ring].sum() / self.scale / max(len(ring) - steps.discounts[ring].sum(), 1)
+        # Targets are renewed only as often as the horizon needs, since each renewal compounds the fit's errors.
+        horizon = 1 / (1 - steps.gamma) if steps.gamma < 1 else steps.times.max() + 1
+        a_round = int(np.clip(self.n_updates / (3 * horizon), 1, CHUNK // BATCH))
+        for done in range(0, self.n_updates, a_round):
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - done / self.n_updates)
-            rows = ring[(self.rng.integers(len(ring), size=(N_WINDOWS, 1)) + np.arange(WINDOW)) % len(ring)].ravel()
-            q_values = (network(select(steps.observations, steps.successors[rows])) + offset).clip(*self.limits)
-            expected = np.einsum("na,na->n", q_values, steps.policy[steps.successors[rows]])
-            next_taken = q_values[np.arange(size), next_actions[rows]]
-            parts = np.reshape(
-                [rewards[rows], expected * (discounts[rows] > 0), next_taken, traces[rows]], (4, -1, WINDOW)
-            )
-            lengths, ended = np.full(N_WINDOWS, WINDOW), np.zeros(N_WINDOWS, bool)
-            targets = retrace_targets(parts[0], parts[1], parts[2], parts[3], lengths, ended, steps.gamma).ravel()
-            for batch in self.rng.permutation(size).reshape(-1, BATCH):
+            starts = self.rng.integers(len(ring), size=(a_round * BATCH // WINDOW, 1))
+            rows = ring[(starts + np.arange(WINDOW)) % len(ring)].ravel()
+            reached = network(select(steps.observations, steps.successors[rows])) + offset
+            targets = self._targets(reached.clip(*self.limits), rows) - offset
+            for batch in self.rng.permutation(len(rows)).reshape(-1, BATCH):
                 tape = network.record(select(steps.observations, rows[batch]))
                 taken, gradient = (np.arange(BATCH), steps.actions[rows[batch]]), np.zeros_like(tape.outputs)
-                gradient[taken] = (tape.outputs[taken] + offset - targets[batch]) / BATCH
+                gradient[taken] = (tape.outputs[taken] - targets[batch]) / BATCH
                 tape.backward(gradient)
                 descend(optimizer, [tape.parameters], None)
         q_values = (self._outputs(network).astype(np.float64) + offset).clip(*self.limits) * self.scale
@@ -180,7 +188,7 @@ class NetworkFit:
 
     def gaps(self, values: Values) -> Gaps:
         """Along the logged episodes, with a clone of the logger to say what it never does."""
-        steps, (network, optimizer), n_updates = self.steps, self._new_network(), self.n_updates // 4 + 1
+        steps, (network, optimizer), n_updates = self.steps, self._new_network(), min(self.n_updates, CLONING_UPDATES)
         for done in range(n_updates):
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - done / n_updates)
             rows = self.rng.integers(len(steps.actions), size=BATCH)

@@ -13,13 +13,14 @@ from sb3_ext.common.checks import check_count, check_number
 from sb3_ext.data import feeding
 from sb3_ext.networks.network import Network
 from sb3_ext.networks.parameters import ParameterVector
-from sb3_ext.ops.value_losses import margin_loss
+from sb3_ext.ops.value_losses import choice_loss, margin_loss
 from sb3_ext.replay.buffer import Windows
 from sb3_ext.value_based import on_log
 from sb3_ext.value_based.base import ValueBasedAlgorithm
 
 #: Added to |δ| to make a priority.
 DEMONSTRATION_BONUS, AGENT_BONUS = 1.0, 0.001
+FADING_UPDATES = 5000
 
 
 @with_arguments
@@ -31,6 +32,8 @@ class DQfD(ValueBasedAlgorithm):
     :param margin: by how much J_E wants the demonstrated action's value to lead, in units of `value_scale`.
     :param n_step_weight: λ1.
     :param margin_weight: λ2.
+    :param pretrain_cloning: weight, as a multiple of λ2, of −margin·log softmax(Q/margin)[a_E] in pretraining. It fades
+        over the next 5,000 updates. Values that no env has checked yet must not overrule the demonstrations.
     :param l2_weight: λ3, the weight of the sum of squared parameters.
     :param held_out: the share of the episodes that pretraining leaves for `held_out_loss`.
     :param observation_space: with `env=None`, in place of what the demonstrations imply.
@@ -48,9 +51,10 @@ class DQfD(ValueBasedAlgorithm):
     _: KW_ONLY
     demonstrations: Any = None
     pretrain_steps: int = 10_000
-    margin: float = 0.05
+    margin: float = 0.8
     n_step_weight: float = 1.0
-    margin_weight: float = 0.05
+    margin_weight: float = 0.3
+    pretrain_cloning: float = 100.0
     l2_weight: float = 1e-7
     held_out: float = 0.1
     observation_space: Given[spaces.Space | None, spaces.Space] = None  # type: ignore[assignment]
@@ -76,8 +80,14 @@ class DQfD(ValueBasedAlgorithm):
         super()._check_arguments()
         check_count("pretrain_steps", self.pretrain_steps, 0)
         check_number("held_out", self.held_out, 0, 0.5)
-        for name in ("margin", "n_step_weight", "margin_weight", "l2_weight"):
+        for name in ("margin", "n_step_weight", "margin_weight", "pretrain_cloning", "l2_weight"):
             check_number(name, getattr(self, name), 0)
+
+    @property
+    def _cloning_weight(self) -> float:
+        left = 1 - (self._n_updates - self._n_pretraining_updates) / FADING_UPDATES
+        share = 1 if self._is_pretraining else max(left, 0) ** 4 * (self._n_pretraining_updates > 0)
+        return self.margin_weight * self.pretrain_cloning * share
 
     def _targets(self, online: Network, target: Network, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
         one_step = self._n_step_targets(online, target, windows, 1)
@@ -91,9 +101,17 @@ class DQfD(ValueBasedAlgorithm):
         one_step, gradient, errors = self._td_loss(outputs, windows, targets[0])
         n_step, n_step_gradient, _ = self._td_loss(outputs, windows, targets[1])
         masks = self.replay_buffer.masks_at(slots, after=False)
-        margin, margin_gradient = margin_loss(self._head.q_values(outputs), actions, masks, float(self.margin))
+        q_values, cloning = self._head.q_values(outputs), 0.0
+        margin, margin_gradient = margin_loss(q_values, actions, masks, float(self.margin))
         margin *= demonstrated
-        margin_gradient *= (self.margin_weight * demonstrated)[:, None]
+        margin_gradient *= self.margin_weight
+        if self.margin and (weight := self._cloning_weight):
+            surprises, slopes = choice_loss(q_values / np.float32(self.margin), actions, masks)
+            cloning, margin_gradient = (
+                weight * self.margin * surprises * demonstrated,
+                margin_gradient + weight * slopes,
+            )
+        margin_gradient *= demonstrated[:, None]
         gradient += self.n_step_weight * n_step_gradient + self._head.output_gradient(outputs, margin_gradient)
 
         scale = self.value_scale
@@ -101,7 +119,7 @@ class DQfD(ValueBasedAlgorithm):
         self._diagnostics["train/n_step_loss"] += n_step.dot(weights) * scale**self._head.LOSS_DEGREE
         self._diagnostics["train/margin_loss"] += margin.dot(weights) * scale
         self._diagnostics["train/demonstration_share"] += np.count_nonzero(demonstrated) / len(slots)
-        losses = one_step + self.n_step_weight * n_step + self.margin_weight * margin
+        losses = one_step + self.n_step_weight * n_step + self.margin_weight * margin + cloning
         return losses, gradient, errors + np.where(demonstrated, DEMONSTRATION_BONUS, AGENT_BONUS)
 
     def _regularize(self, parameters: ParameterVector) -> float:

@@ -163,7 +163,6 @@ def test_a_policy_on_its_own_log_gets_its_mean_return(make):
     ended = [vars(one) | {"terminations": one.terminations | one.truncations} for one in log]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sb3_ext.offline.fitted_q.NetworkFit.n_fits", 2)
-        patch.setattr("sb3_ext.offline.fitted_q.N_WINDOWS", 1)
         patch.setattr("sb3_ext.offline.fitted_q.BATCH", 8)
         found = estimate_return(model, ended, "importance", 1, deterministic=False, n_updates=1)
     assert found.value == pytest.approx(log.returns.mean(), rel=1e-4)

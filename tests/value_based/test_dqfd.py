@@ -173,3 +173,16 @@ def test_an_extra_loss_against_autograd():
     assert model.value_scale > 1.5
     for after, without, gradient in zip(model.q_net.parameters(), plain.q_net.parameters(), gradients, strict=True):
         th.testing.assert_close(after, without - 0.1 * gradient)
+
+
+def test_pretraining_also_clones_and_that_fades(monkeypatch):
+    monkeypatch.setattr("sb3_ext.value_based.dqfd.FADING_UPDATES", 2)
+    episode = {"observations": [0, 1], "actions": [0], "rewards": [1], "terminations": [1], "truncations": [0]}
+    options = {"margin": 0.5, "margin_weight": 0.1, "pretrain_cloning": 8, "l2_weight": 0, "auto_scale": False}
+    options |= {"dueling": False, "policy_kwargs": {"net_arch": [], "optimizer_class": th.optim.SGD}}
+    model, found = DQfD("MlpPolicy", branching_mdp(), 1.0, demonstrations=[episode], **options), []
+    for update in range(5):
+        set_q_table(model.q_net, [[1, 0], [0, 0], [0, 0]])  # No TD error, and the margin is kept.
+        model.train(1, 4) if update else model.pretrain(1)
+        found.append(-model.q_net.q_net[0].weight[1, 0].item())
+    assert found == pytest.approx(0.8 / (1 + np.exp(2)) * np.array([1, 1, 1 / 16, 0, 0]), abs=1e-6)
