@@ -11,6 +11,8 @@ plugins:
         python:
           paths: [., envs]
           options:
+            # Constructors and their descriptions are put together on import.
+            force_inspection: true
             docstring_style: sphinx
             docstring_options: {warn_unknown_params: false}
             heading_level: 3

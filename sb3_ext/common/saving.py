@@ -9,6 +9,7 @@ import os
 import random
 import sys
 import zipfile
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ OUR_MARKS = {
 
 
 def alias_moved_modules() -> None:
-    sys.modules.update({old: sys.modules[new] for old, new in MOVED_MODULES.items()})
+    sys.modules.update({old: import_module(new) for old, new in MOVED_MODULES.items()})
 
 
 def stored_settings(path: Any) -> dict[str, Any]:

@@ -82,7 +82,8 @@ def trace_coefficient(trace: int, target: float, behavior: float, trace_lambda: 
 def _trace_coefficients(trace: int, target: np.ndarray, behavior: np.ndarray, trace_lambda: float) -> np.ndarray:
     coefficients = np.empty_like(target)
     for index in np.ndindex(target.shape):
-        coefficients[index] = trace_coefficient(trace, np.float64(target[index]), behavior[index], trace_lambda)
+        chances = np.float64(target[index]), np.float64(behavior[index])
+        coefficients[index] = trace_coefficient(trace, chances[0], chances[1], trace_lambda)
     return coefficients
 
 

@@ -48,7 +48,7 @@ class OffPolicyREINFORCE(PolicyGradientAlgorithm):
     _idle_arguments, _episode_quota = REINFORCE._idle_arguments, REINFORCE._episode_quota
 
     def _default_learning_rate(self) -> Any:
-        return FallingRate(3e-3, 100)
+        return FallingRate(1e-3, 100)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()

@@ -48,7 +48,7 @@ class REINFORCE(PolicyGradientAlgorithm):
     )
 
     def _default_learning_rate(self) -> Any:
-        return FallingRate(5e-3, 100)
+        return FallingRate(3e-3, 2000)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
