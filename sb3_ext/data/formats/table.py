@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice, repeat
-from operator import attrgetter, itemgetter, methodcaller
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import Any, TextIO
 from unicodedata import normalize
@@ -81,30 +81,47 @@ class _Table:
         return csv.reader(self._lines(), delimiter=self.delimiter, skipinitialspace=True)
 
     def read_tidy(self) -> tuple[dict[int, Any], np.ndarray]:
-        """By NumPy's reader, which is quick, but takes only whole rows with plain numbers and does not count lines."""
+        """By Arrow's reader, which is quick, but takes only whole rows with plain numbers and does not count lines."""
+        from pyarrow import csv as arrow  # It takes a while to import.
+
         first: list[str] = next(self._rows(), [])
         if len(first) != len(self.header) or not "".join(first).strip():
             raise ValueError("untidy")
-        kinds, converters = ["U1"] * len(first), {}
+        kinds, worded = (
+            {},
+            {at for at, field in self.field_at.items() if field in _TRUE_OR_FALSE and first[at].isalpha()},
+        )
         for at, field in self.field_at.items():
             if field == "episode":
-                kinds[at] = "i8" if first[at].isdecimal() else "O"
+                kinds[at] = "int64" if first[at].isdecimal() else "string"
             else:
-                kinds[at] = "O" if not first[at].strip() or cells.is_vector(first[at]) else "f8"
-                if field in _TRUE_OR_FALSE and first[at].isalpha():
-                    converters[at] = cells.flag
-        filled: Iterator[str] = filter(methodcaller("lstrip", f"{self.delimiter} \n"), self._lines())
-        if self.delimiter == ";" and not any(cells.shows_point(first[at]) for at in self.field_at if kinds[at] == "f8"):
-            if any(cells.is_vector(first[at]) for at in self.field_at):
-                raise ValueError("untidy")
-            # Then a comma is the decimal mark, and a point is left to the slower reading.
-            filled = (line.replace(".", "?").replace(",", ".") for line in filled)
-        options: Any = {"comments": None, "quotechar": '"', "converters": converters}
-        rows = np.loadtxt(filled, ",".join(kinds), delimiter=self.delimiter, ndmin=1, **options)
-        read = {at: _joined(rows[f"f{at}"]) if kinds[at] == "O" else rows[f"f{at}"] for at in self.field_at}
+                kinds[at] = (
+                    "string" if at in worded or not first[at].strip() or cells.is_vector(first[at]) else "double"
+                )
+        # Between semicolons a comma is the decimal mark, and a point is left to the slower reading.
+        commas = self.delimiter == ";" and not any(
+            cells.shows_point(first[at]) for at in kinds if kinds[at] == "double"
+        )
+        types = {str(at): kind for at, kind in kinds.items()}
+        table = arrow.read_csv(
+            self.file.name,
+            arrow.ReadOptions(use_threads=False, skip_rows=self.offset, column_names=list(map(str, range(len(first))))),
+            arrow.ParseOptions(delimiter=self.delimiter, newlines_in_values=True),
+            arrow.ConvertOptions(
+                column_types=types, include_columns=list(types), null_values=[], decimal_point=".,"[commas]
+            ),
+        )
+        read: dict[int, Any] = {}
+        for at, kind in kinds.items():
+            column = table[str(at)].combine_chunks()
+            if at in worded:
+                coded = column.dictionary_encode()
+                read[at] = np.array(list(map(cells.flag, coded.dictionary.to_pylist())))[np.from_dlpack(coded.indices)]
+            else:
+                read[at] = _joined(column.to_pylist()) if kind == "string" else np.from_dlpack(column)
         if any(isinstance(one, str) and one.strip() and not first[at].strip() for at, one in read.items()):
             raise ValueError("untidy")
-        return read, np.arange(len(rows))
+        return read, np.arange(len(table))
 
     def read_any(self) -> tuple[dict[int, Any], np.ndarray]:
         """The text of each column, and the line that each row came from."""
