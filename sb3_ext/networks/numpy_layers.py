@@ -296,7 +296,8 @@ def _stream_gradients(gradient: np.ndarray) -> np.ndarray:
     size, n_actions, n_atoms = gradient.shape
     streams, share = np.empty((size, 1 + n_actions, n_atoms), np.float32), np.float32(1 / n_actions)
     for row in range(size):
-        sum_rows(gradient[row], totals := streams[row, 0])
+        totals = streams[row, 0]
+        sum_rows(gradient[row], totals)
         for action in range(n_actions):
             for atom in range(n_atoms):
                 streams[row, 1 + action, atom] = gradient[row, action, atom] - totals[atom] * share
