@@ -25,11 +25,11 @@ plugins:
 nav:
   - index.md
   - Tutorials:
+      - tutorials/own_env.md
       - tutorials/grid.md
       - tutorials/log.md
   - choosing.md
   - from_sb3.md
-  - tutorials/own_env.md
   - Algorithms:
       - algorithms/reinforce.md
       - algorithms/npg.md

@@ -15,6 +15,7 @@ atari:
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: 500_000
+  auto_scale: false
   policy_kwargs: "dict(net_arch=[128, 128])"
   normalize: {norm_obs: true, norm_reward: false}
   n_envs: 8

@@ -12,22 +12,12 @@ atari:
   target_kl: 0.002
   learning_rate: 2.5e-4
 
-CartPole-v1:
-  policy: MlpPolicy
-  n_timesteps: 100_000
-
-Pendulum-v1:
-  policy: MlpPolicy
-  n_timesteps: 100_000
-  n_steps: 1024
-  gamma: 0.9
-  n_critic_updates: 20
-  target_kl: lin_0.03
-
 Hopper-v5: &mujoco
   policy: MlpPolicy
   n_timesteps: 1_000_000
+  auto_scale: false
   normalize: true
+  gae_lambda: 0.95
   n_envs: 4
   n_steps: 512
   target_kl: lin_0.02

@@ -15,6 +15,9 @@ atari:
 CartPole-v1:
   policy: MlpPolicy
   n_timesteps: 25_000
+  auto_scale: false
+  priority_beta: 0.4
+  learning_rate: lin_1.5e-3
   policy_kwargs: "dict(net_arch=[128, 128])"
   train_freq: 2
   target_update_interval: 50
@@ -26,6 +29,9 @@ CartPole-v1:
 MinAtar/Breakout-v1:
   policy: CnnPolicy
   n_timesteps: 1_000_000
+  auto_scale: false
+  priority_beta: 0.4
+  exploration_final_eps: 0
   n_envs: 4
   train_freq: 1
   batch_size: 32
@@ -37,6 +43,9 @@ MinAtar/Breakout-v1:
 Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: 50_000
+  auto_scale: false
+  priority_beta: 0.4
+  exploration_fraction: 0.1
   policy_kwargs: "dict(net_arch=[128, 128])"
   train_freq: 2
   batch_size: 128
@@ -52,6 +61,9 @@ Acrobot-v1:
 MountainCar-v0:
   policy: MlpPolicy
   n_timesteps: 60_000
+  auto_scale: false
+  priority_beta: 0.4
+  exploration_final_eps: 0
   target_update_interval: 100
   learning_rate: lin_3e-3
   n_steps: 5
@@ -61,6 +73,8 @@ MountainCar-v0:
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: 100_000
+  auto_scale: false
+  priority_beta: 0.4
   policy_kwargs: "dict(net_arch=[128, 128])"
   train_freq: 2
   buffer_size: 50_000

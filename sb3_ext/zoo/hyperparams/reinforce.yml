@@ -12,5 +12,8 @@ atari:
 Hopper-v5:
   policy: MlpPolicy
   n_timesteps: 1_000_000
+  auto_scale: false
+  baseline: "optimal"
+  n_episodes: 4
   normalize: {norm_obs: true, norm_reward: false}
   learning_rate: lin_2e-3

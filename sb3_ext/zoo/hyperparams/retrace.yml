@@ -35,7 +35,6 @@ MountainCar-v0:
   learning_rate: lin_3e-3
   exploration_fraction: 0.02
   exploration_final_eps: 0.02
-  normalize: {norm_obs: true, norm_reward: false}
 
 Acrobot-v1:
   policy: MlpPolicy
