@@ -186,6 +186,9 @@ class Agent(BaseAlgorithm):
         self._algorithm = next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("sb3_ext."))
         self._check_arguments()
         self._derived = DerivedCache()
+        # For a user's own loop, which calls `collect_rollouts` without `learn`.
+        self._locals, self._logged = LazyLocals({}), 0
+        self._log_interval: int | None = None
         if isinstance(self.env, VecTransposeImage):
             self._raw_observation_space = self.env.venv.observation_space
         if self._picks_device and is_quicker_on_cpu(self.observation_space, self.policy_kwargs):
@@ -250,7 +253,7 @@ class Agent(BaseAlgorithm):
             )
             dones, infos = np.zeros(self.n_envs, bool), [{} for _ in range(self.n_envs)]  # type: ignore[var-annotated]
             self._locals, self._logged = LazyLocals(locals()), self._log_count()
-            with self._running(callback):
+            with self._running(callback), np.errstate(under="ignore"):  # An illegal action's probability underflows.
                 callback.on_training_start(self._locals, globals())
                 is_ours = is_library_module(self) and not any(
                     isroutine(getattr(type(self), name, None)) for name in vars(self)

@@ -38,7 +38,9 @@ def as_batch(policy: BaseModel, observation: Any) -> tuple[Observations, bool]:
     if isinstance(observation, np.ndarray | np.integer | int):
         array = np.asarray(observation)
     elif isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
-        raise ValueError("Got the (observation, info) pair of Gymnasium's reset(). Pass the observation alone.")
+        raise ValueError(
+            "Pass the observation alone, not reset()'s (observation, info): you are mixing Gym API with SB3's"
+        )
     if array is not None and array.shape == shape:
         batch, is_batch = array[None], False
     elif array is not None and array.shape[1:] == shape:

@@ -66,7 +66,9 @@ def stored_settings(path: Any) -> dict[str, Any]:
         with zipfile.ZipFile(file) as archive:
             stored = json.loads(archive.read("data"))
     except (zipfile.BadZipFile, KeyError) as error:
-        raise ValueError(f"{path} is not a saved model, or is cut off ({error})") from error
+        raise ValueError(
+            f"{path} is not a saved model, or is cut off: it wasn't a zip-file with a model's data"
+        ) from error
     finally:
         if isinstance(path, str | os.PathLike):
             file.close()

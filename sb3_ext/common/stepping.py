@@ -56,7 +56,7 @@ class Stepper:
 
     def begin(self, observations: Any, last_masks: np.ndarray | None = None) -> None:
         """:param last_masks: those of a run that is being resumed, when the infos of the last reset are out of date."""
-        resets = self._base.reset_infos
+        resets = getattr(self._base, "reset_infos", [{}])  # A user's VecEnv may skip SB3's constructor.
         self._in_infos = bool(self._sizes) and not (self._method or self._vector) and KEY in resets[0]
         self.observations = observations
         self.masks = last_masks if self._in_infos and last_masks is not None else self._read(resets)
@@ -97,7 +97,7 @@ class Stepper:
             if self._sizes and KEY in infos[0]:
                 self._from_info(infos[0])
             return results
-        ended, resets = dones.nonzero()[0].tolist(), self._base.reset_infos
+        ended, resets = dones.nonzero()[0].tolist(), self._base.reset_infos if self._in_infos else []
         restarted = ended and self._in_infos
         self.masks = masks = self._read(
             [resets[i] if done else infos[i] for i, done in enumerate(dones)] if restarted else infos

@@ -105,7 +105,7 @@ class Units(nn.Module):
             # Bounds such as the largest float say nothing of the size of an action.
             real, nominal = (low < high) & (high - low < 1e15), [np.clip(0, low, high), np.ones(len(low))]
             transform = np.where(real, [(low + high) / 2, (high - low) / 2], nominal)
-        self.register_buffer("action_transform", th.tensor(transform, dtype=th.float32))
+        self.register_buffer("action_transform", th.tensor(transform, dtype=th.float32), bool(transform.size))
 
     @property
     def standardizers(self) -> dict[str, Standardizer]:

@@ -105,8 +105,8 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         kind: Any = self.rollout_buffer_class or StepBuffer
         discounts = {"gamma": self.gamma, "gae_lambda": self.gae_lambda}
         shapes = self.n_steps, self.observation_space, self.action_space, self.device
-        options: Any = ({} if issubclass(kind, StepBuffer) else discounts) | (self.rollout_buffer_kwargs or {})
-        self.rollout_buffer: Any = kind(*shapes, n_envs=self.n_envs, **options)
+        options: Any = {} if issubclass(kind, StepBuffer) else discounts
+        self.rollout_buffer: Any = kind(*shapes, n_envs=self.n_envs, **options, **self.rollout_buffer_kwargs or {})
         vars(self.rollout_buffer).update(discounts)
         self.policy_class = unmasked_class(self.policy_class)
         self.policy = self._make_policy(**gsde.policy_options(self))
