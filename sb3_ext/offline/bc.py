@@ -170,7 +170,9 @@ class BC(Agent):
         self._update(*self._samples(data, rows))
         return feeding.count_samples(self, size, callback)
 
-    def warm_start(self, model: Model, critic_steps: int = 20_000, min_std: float = 0.15) -> Model:
+    def warm_start(
+        self, model: Model, critic_steps: int = 20_000, min_std: float = 0.15, guarded_updates: int = 20_000
+    ) -> Model:
         """Give the cloned actor to a model, ours or SB3's, and return that model.
 
         An on-policy model must have the same layers, and gets the weights. SAC, TD3, DDPG and the DQN family may have
@@ -180,8 +182,11 @@ class BC(Agent):
             critic's advantages would undo the cloning. They do not count toward `num_timesteps`.
         :param min_std: a floor for a Gaussian policy's deviation, as a share of half the action range. Scripted
             demonstrations drive it toward 0, where any gradient step is a huge change of policy.
+        :param guarded_updates: for this many updates, SAC and TD3 also imitate the clone, less and less. `save` does
+            not keep that.
         """
         check_count("critic_steps", critic_steps, 0)
+        check_count("guarded_updates", guarded_updates, 0)
         check_number("min_std", min_std, 0)
         check_spaces(self, model)
         critic_steps *= getattr(model, "has_critic", True)
@@ -196,7 +201,7 @@ class BC(Agent):
             if radius is not None:
                 own = self.policy.log_std.detach().exp().cpu().numpy() * self._actor.action_scale
                 std = np.maximum(own / radius, min_std).reshape(space.shape or ())
-            distil(self, model, critic_steps, std)
+            distil(self, model, critic_steps, std, guarded_updates)
             return model
         copy_actor(self, model)
         if radius is not None and min_std:

@@ -191,7 +191,25 @@ def _start_exploring(model: Any, lesson: _Lesson, std: np.ndarray) -> None:
             model.log_ent_coef.fill_((costs.abs().mean() / std.size + 1e-6 * lesson.scale).log())
 
 
-def distil(clone: Any, model: Any, n_steps: int, std: np.ndarray | None) -> None:
+def _guard(model: Any, lesson: _Lesson, n_updates: int) -> None:
+    """Add |Q|·imitation to the actor's loss (TD3+BC, Fujimoto & Gu 2021), fading over the model's next updates.
+
+    An actor that is free at once runs to wherever its young critic errs.
+    """
+    last = model._n_updates + n_updates
+
+    def add_imitation(*_: Any) -> None:
+        if (left := (last - model._n_updates) / n_updates) > 0:
+            rows, seen = lesson.draw(BATCH)
+            with th.no_grad():
+                size = lesson.q_values(model.critic, seen, lesson.labels[rows]).abs().mean()
+            with th.enable_grad():
+                (left**2 * size * lesson.imitation_loss()).backward()
+
+    model.actor.optimizer.register_step_pre_hook(add_imitation)
+
+
+def distil(clone: Any, model: Any, n_steps: int, std: np.ndarray | None, guarded_updates: int) -> None:
     """:param std: of Box actions, as a share of half their range."""
     if isinstance(model.action_space, spaces.MultiDiscrete):
         raise ValueError("warm_start hands a DQN only Discrete actions. Use DQfD for MultiDiscrete ones.")
@@ -217,6 +235,8 @@ def distil(clone: Any, model: Any, n_steps: int, std: np.ndarray | None) -> None
     model.policy.set_training_mode(False)
     if isinstance(model, SAC) and std is not None:
         _start_exploring(model, lesson, std)
+    if guarded_updates and not lesson.is_dqn:
+        _guard(model, lesson, guarded_updates)
     for name in ("q_net", "critic", "actor"):
         if hasattr(model, f"{name}_target"):
             getattr(model, f"{name}_target").load_state_dict(getattr(model, name).state_dict())

@@ -265,3 +265,15 @@ def test_an_extra_loss_against_autograd():
     loss.backward()
     th.optim.SGD(policy.parameters(), 0.01).step()
     th.testing.assert_close(model.learn(200).policy.state_dict(), policy.state_dict())
+
+
+def test_td3_keeps_near_the_clone_while_it_is_guarded(monkeypatch):
+    monkeypatch.setattr("sb3_ext.offline.distillation.N_UPDATES", 100)
+    env, log = in_units(np.ones(3), np.ones(2))
+    clone, states, drifts = BC("MlpPolicy", env, demonstrations=log, seed=0).learn(3000), log[0]["observations"], []
+    for guarded_updates in (10_000, 0):
+        options = {"learning_starts": 10, "policy_delay": 1, "policy_kwargs": {"net_arch": [16]}, "seed": 0}
+        model = TD3("MlpPolicy", gym.wrappers.TransformReward(env, lambda _: 1.0), 1e-2, 99, device="cpu", **options)
+        clone.warm_start(model, critic_steps=0, guarded_updates=guarded_updates).learn(80)
+        drifts.append(np.abs(model.predict(states)[0] - clone.predict(states, deterministic=True)[0]).mean())
+    assert drifts[0] < drifts[1] / 2

@@ -116,7 +116,7 @@ class _Table:
             column = table[str(at)].combine_chunks()
             if at in worded:
                 coded = column.dictionary_encode()
-                read[at] = np.array(list(map(cells.flag, coded.dictionary.to_pylist())))[np.from_dlpack(coded.indices)]
+                read[at] = np.take(list(map(cells.flag, coded.dictionary.to_pylist())), coded.indices)
             else:
                 read[at] = _joined(column.to_pylist()) if kind == "string" else np.from_dlpack(column)
         if any(isinstance(one, str) and one.strip() and not first[at].strip() for at, one in read.items()):
