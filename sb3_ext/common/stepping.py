@@ -94,7 +94,7 @@ class Stepper:
         if self._vector is not None:
             self.fillers = self._vector.fillers
         if self.masks is None:
-            if self._sizes and KEY in infos[0]:
+            if self._sizes and infos and KEY in infos[0]:
                 self._from_info(infos[0])
             return results
         ended, resets = dones.nonzero()[0].tolist(), self._base.reset_infos if self._in_infos else []
