@@ -159,6 +159,7 @@ def descend(
     for vector in vectors:
         vector.lend_gradient()
     optimizer.step()
-    if not all(math.isfinite(vector.squared_norm()) for vector in vectors):
+    # Elsewhere this would wait for the device, and the next gradient's check finds the fault anyway.
+    if not all(math.isfinite(vector.squared_norm()) for vector in vectors if vector.on_cpu):
         raise ValueError("Training diverged: the optimizer made some weights NaN or infinite. Lower learning_rate.")
     return norm

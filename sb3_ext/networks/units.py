@@ -88,6 +88,7 @@ class Units(nn.Module):
 
     scale: th.Tensor
     action_transform: th.Tensor
+    _read_scale: tuple[int, int, float] = 0, 0, 1.0
 
     def __init__(self, policy: BasePolicy, extractor: nn.Module) -> None:
         super().__init__()
@@ -113,7 +114,12 @@ class Units(nn.Module):
 
     @property
     def value_scale(self) -> float:
-        return self._buffers["scale"].item()  # type: ignore[union-attr]
+        scale: Any = self._buffers["scale"]
+        if scale.is_cpu:
+            return scale.item()
+        if self._read_scale[:2] != (state := (scale.data_ptr(), scale._version)):  # A read waits for the device.
+            self._read_scale = *state, scale.item()
+        return self._read_scale[2]
 
     @property
     def is_blank(self) -> bool:
