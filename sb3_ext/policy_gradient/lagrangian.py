@@ -1,6 +1,7 @@
 """Policy gradient under a KL constraint, by dual gradient descent."""
 
 from dataclasses import KW_ONLY
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.type_aliases import Schedule
@@ -9,6 +10,7 @@ from stable_baselines3.common.utils import FloatSchedule
 from sb3_ext.common.arguments import with_arguments
 from sb3_ext.common.checks import check_count, check_number, check_schedule
 from sb3_ext.common.observations import select
+from sb3_ext.common.schedules import FallingRate
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
 from sb3_ext.policy_gradient.rollout import Rollout
 
@@ -17,6 +19,7 @@ from sb3_ext.policy_gradient.rollout import Rollout
 class LagrangianPG(PolicyGradientAlgorithm):
     """Ascends E[ρA] − λ(KL − target_kl) on each rollout, then sets λ ← max(0, λ + α(KL − target_kl)).
 
+    :param learning_rate: a number or a schedule; None falls with the number of rollouts.
     :param batch_size: size of the minibatches.
     :param n_epochs: passes over each rollout, by the actor and by the critic.
     :param target_kl: the mean KL wanted between the policies before and after a rollout; a number or a schedule.
@@ -24,17 +27,19 @@ class LagrangianPG(PolicyGradientAlgorithm):
     :param multiplier: λ at first. The attribute of this name follows it.
     """
 
-    learning_rate: float | Schedule = 1e-3
     n_steps: int = 1024
     batch_size: int = 128
     n_epochs: int = 10
     gamma: float = 0.99
-    gae_lambda: float = 0.9
+    gae_lambda: float = 0.95
     _: KW_ONLY
-    target_kl: float | Schedule = 0.01
+    target_kl: float | Schedule = 0.015
     dual_learning_rate: float = 10.0
     multiplier: float = 1.0
     ent_coef: float = 0.0
+
+    def _default_learning_rate(self) -> Any:
+        return FallingRate(1e-3, 60)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
