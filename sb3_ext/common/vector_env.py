@@ -153,7 +153,7 @@ class GymVecEnv(VecEnv):
             info |= last_info
         else:
             final = _each(lambda part: part[index].copy(), observations)
-            if timed_out and self.masks is not None:
+            if timed_out and self.masks is not None and (KEY not in info or self._asks_sub_envs):
                 info[FINAL_MASK] = self.masks[index].copy()
         info["terminal_observation"], info["TimeLimit.truncated"] = final, timed_out
         if "episode" not in info:  # A wrapper that records episodes knows their rewards before any scaling.

@@ -119,6 +119,7 @@ class ActorCritic(PolicyGradientAlgorithm):
 
     def _idle_arguments(self) -> dict[str, str]:
         idle = {"max_episode_steps": "with advantage='n_step'"} if self.advantage == "n_step" else {}
+        idle |= super()._idle_arguments()
         return idle | ({} if rms_prop_kwargs(self) else {"rms_prop_eps": "without use_rms_prop"})
 
     def _setup_model(self) -> None:

@@ -94,6 +94,9 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         if self.rollout_buffer_kwargs and self.rollout_buffer_class is None:
             raise ValueError("rollout_buffer_kwargs has no effect without a rollout_buffer_class")
 
+    def _idle_arguments(self) -> dict[str, str]:
+        return {} if self.use_sde or "use_sde" in self._passed else {"sde_sample_freq": "without use_sde"}
+
     def _check_overrides(self) -> None:
         super()._check_overrides()
         self._uses_sb3s_loop = sb3_loop.reason(self) is not None
@@ -261,7 +264,7 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
             with nullcontext() if own_train or not is_stock(self, "train") else sb3_loop.in_scaled_units(self):
                 self.train()
             self._count_updates(1)
-        if scaler is not None and scaler.is_due:
+        if scaler is not None and (scaler.is_due or only_sets_scales):
             scaler.renew(self.gamma, self._value_layers())
         return True
 

@@ -12,8 +12,6 @@ def check_arguments(agent: Any) -> None:
     check_count("sde_sample_freq", agent.sde_sample_freq, -1)
     if agent.use_sde and not isinstance(agent.action_space, spaces.Box):
         raise ValueError(f"use_sde needs Box actions, not {agent.action_space}")
-    if agent.sde_sample_freq != -1 and not agent.use_sde and agent.TWIN is None:
-        raise ValueError("sde_sample_freq has no effect without use_sde. Leave it out.")
 
 
 def policy_options(agent: Any) -> dict[str, Any]:

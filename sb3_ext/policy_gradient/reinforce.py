@@ -55,7 +55,8 @@ class REINFORCE(PolicyGradientAlgorithm):
         EpisodeGradients.check_arguments(self)
 
     def _idle_arguments(self) -> dict[str, str]:
-        return {} if isinstance(self.action_space, spaces.Box) else {"learn_std": "without Box actions"}
+        idle = PolicyGradientAlgorithm._idle_arguments(self)
+        return idle | ({} if isinstance(self.action_space, spaces.Box) else {"learn_std": "without Box actions"})
 
     def _setup_model(self) -> None:
         super()._setup_model()

@@ -68,7 +68,7 @@ class ValueBasedAlgorithm(Agent, DQN):
     :param n_steps: length of the replayed windows.
     :param target_update_interval: steps between syncs of the target network.
     :param exploration_fraction: the share of a run over which ε falls. None goes by the steps taken.
-    :param exploration_initial_eps: None is 1; but with `noisy` and a final ε that you give, it is that one.
+    :param exploration_initial_eps: None is 1, or with `noisy` the final ε. `Rainbow`'s default falls from 1 to 0.
     :param exploration_final_eps: None is 0.05, or 0 with `noisy`.
     :param double: the online network picks the next action, and the target network values it.
     :param dueling: Q = V + A − mean(A).
@@ -148,11 +148,12 @@ class ValueBasedAlgorithm(Agent, DQN):
     def _check_arguments(self) -> None:
         super()._check_arguments()
         off_policy.check_arguments(self)
-        if self.exploration_initial_eps is None:  # Noise alone can leave an action untried for good.
-            steady = self.noisy and self.exploration_final_eps is not None
-            self.exploration_initial_eps = self.exploration_final_eps if steady else 1.0
+        # Noise on a distribution's logits is weak, and alone may leave an action untried for good.
+        steady = self.noisy and not (self.distributional and self.exploration_final_eps is None)
         if self.exploration_final_eps is None:
             self.exploration_final_eps = 0.0 if self.noisy else 0.05
+        if self.exploration_initial_eps is None:
+            self.exploration_initial_eps = self.exploration_final_eps if steady else 1.0
         check_count("target_update_interval", self.target_update_interval)
         check_number("exploration_fraction", self.exploration_fraction or 0, 0)
         check_number("exploration_initial_eps", self.exploration_initial_eps, 0, 1)

@@ -278,7 +278,7 @@ OTHER = {
     "target_epsilon": 0.0,
     "huber_delta": 0.01,
     "priority_beta": 0.1,
-    "exploration_fraction": 0,
+    "exploration_fraction": 0.9,
     "exploration_initial_eps": 0.5,
     "v_min": -1.0,
     "v_max": 1.0,
@@ -288,6 +288,8 @@ OTHER = {
     "n_epochs": 3,
     "n_critic_updates": 2,
     "n_workers": 2,
+    "sub_sampling_factor": 2,
+    "exploration_final_eps": 0.5,
     "replay_ratio": 3,
     "correction_clip": 0.5,
     "delta": 0.0,
@@ -305,9 +307,11 @@ OTHER = {
 }
 #: These have tests of their own, since they do not change what is learned on this env.
 ELSEWHERE = "policy env use_masks stats_window_size tensorboard_log verbose device start_method optimize_memory_usage"
+ELSEWHERE += " line_search_shrinking_factor line_search_max_iter"
 #: What must be set for an argument to matter within a few steps.
 BESIDE = {"exploration_final_eps": {"exploration_fraction": 0}, "tau": {"delta": 0.0}, "trust_region": {"delta": 0.0}}
-BESIDE |= {"exploration_fraction": {"exploration_initial_eps": 0.9}, "double": {"learning_rate": 0.1}}
+BESIDE |= {"exploration_fraction": {"learning_starts": 0}, "double": {"learning_rate": 0.1}}
+BESIDE |= {"exploration_initial_eps": {"exploration_fraction": 1}, "target_kl": {"n_epochs": 4, "learning_rate": 0.01}}
 
 
 @pytest.mark.parametrize("name", [name for name in DEEP if name in STEPPING or name in ("PPO", "A2C", "TRPO", "DQN")])

@@ -63,7 +63,7 @@ def test_it_has_every_argument_and_default_of_its_twin_in_order(name):
         ("TRPO", spaces.MultiDiscrete([2, 3]), {"n_critic_updates": 3}),
         ("TRPO", BOX, {"sub_sampling_factor": 3, "target_kl": 2.0, "line_search_shrinking_factor": 0.5}),
         ("TRPO", BOX, {"use_sde": True, "normalize_advantage": False, "cg_damping": 1.0}),
-        ("TRPO", BOX, {"target_kl": 100.0, "line_search_max_iter": 1}),
+        ("TRPO", BOX, {"target_kl": 5.0, "line_search_max_iter": 1, "normalize_advantage": False}),
     ],
 )
 def test_an_update_and_its_logs_equal_sb3s(name, actions, options, monkeypatch):

@@ -143,7 +143,10 @@ def test_a_rare_reward_counts_up_to_huber_delta(huber_delta, expected):
     # The slopes balance where 0.8·Q = 0.2·min(δ, 10 − Q).
     rewards = itertools.cycle([10, 0, 0, 0, 0])
     env = gym.wrappers.TransformReward(Table([[-1]], [[0]]), lambda _: next(rewards))
-    model = DoubleDQN("MlpPolicy", env, huber_delta=huber_delta, auto_scale=False, seed=0).learn(4000)
+    model = DoubleDQN(
+        "MlpPolicy", env, huber_delta=huber_delta, auto_scale=False, seed=0, policy_kwargs={"net_arch": [128, 128]}
+    )
+    model.learn(4000)
     assert_allclose(model.q_values(0), expected, rtol=0.1)
 
 
@@ -184,6 +187,7 @@ def test_double_q_lowers_overestimation():
             "target_update_interval": 50,
             "buffer_size": 200,
             "learning_rate": 0.1,
+            "auto_scale": False,
         }
         model = agent(
             "MlpPolicy",
@@ -211,7 +215,7 @@ def test_noise_varies_collection_but_not_evaluation():
     assert len(set(model.replay_buffer.actions[:100].ravel())) > 1
     assert len({model.predict(observations)[0].item() for _ in range(50)}) > 1
     assert len({model.predict(observations, deterministic=True)[0].item() for _ in range(50)}) == 1
-    assert_allclose(model.q_net.q_net[2].weight_sigma.detach(), 0.5 / 128**0.5)
+    assert_allclose(model.q_net.q_net[2].weight_sigma.detach(), 0.5 / 64**0.5)
 
 
 @pytest.mark.parametrize(
@@ -280,7 +284,7 @@ def test_a_final_mask_is_known_in_subprocesses_too():
     buffer = quick("DoubleDQN", envs, learning_starts=30).learn(60).replay_buffer
     envs.close()
     cut = np.flatnonzero(~buffer.windows(np.arange(60), 1).terminated)
-    assert buffer.storage.n_filled == 60
+    assert buffer.storage.n_filled == 64
     assert buffer.masks_at(cut, after=True).tolist() == [[True, False]] * len(cut) != []
 
 

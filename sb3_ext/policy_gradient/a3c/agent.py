@@ -90,7 +90,7 @@ class A3C(PolicyGradientAlgorithm):
         check_number("rms_prop_eps", self.rms_prop_eps, 0, above=True)
 
     def _idle_arguments(self) -> dict[str, str]:
-        return {} if rms_prop_kwargs(self) else {"rms_prop_eps": "without RMSprop"}
+        return super()._idle_arguments() | ({} if rms_prop_kwargs(self) else {"rms_prop_eps": "without RMSprop"})
 
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
