@@ -97,6 +97,7 @@ class StepBuffer(RolloutBuffer):
     A rollout that is filled through SB3's `add` instead is held, and read, by SB3's own code.
     """
 
+    is_sb3s: bool
     #: The names that no extra column may have.
     TAKEN = frozenset([*ESTIMATES, *dir(RolloutBuffer), "action_masks", "distribution", "q_values", "pos", "full"])
 
@@ -117,7 +118,7 @@ class StepBuffer(RolloutBuffer):
         return self._sb3._get_samples(self, *args, **kwargs)
 
     def reset(self) -> None:
-        self.is_sb3s: bool = False
+        self.is_sb3s = False
         for name in (*ESTIMATES, *self._names):
             vars(self).pop(name, None)
         self._steps: list[dict[str, Any]] = []
