@@ -8,8 +8,10 @@ from sb3_ext.replay.buffer import WindowBuffer
 from sb3_ext.value_based.base import ValueBasedAlgorithm
 
 SWITCHES = ("double", "dueling", "prioritized", "distributional", "noisy")
-#: A one-step target carries a reward back one step at each sync, and runs away easily without normalized layers.
-QUICK_SYNC, STEADY = 100, {"activation_fn": NormalizedReLU}
+#: A one-step target carries a reward back one step at each sync, and is unsteady on old data, without
+#: normalized layers, or at a high rate.
+QUICK_SYNC, SHORT_MEMORY = 100, 20_000
+STEADY = {"activation_fn": NormalizedReLU}, 2e-3, 800
 
 
 @with_arguments
@@ -38,47 +40,52 @@ class Rainbow(ValueBasedAlgorithm):
 class DoubleDQN(ValueBasedAlgorithm):
     """The online network picks the next action, and the target network values it (van Hasselt et al. 2016)."""
 
+    buffer_size: int = SHORT_MEMORY
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     double: bool = True
-    MLP = STEADY
+    MLP, PEAK_LEARNING_RATE, RATE_HALF_LIFE = STEADY
 
 
 @with_arguments
 class DuelingDQN(ValueBasedAlgorithm):
     """Q is a state's value plus each action's advantage (Wang et al. 2016)."""
 
+    buffer_size: int = SHORT_MEMORY
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     dueling: bool = True
-    MLP = STEADY
+    MLP, PEAK_LEARNING_RATE, RATE_HALF_LIFE = STEADY
 
 
 @with_arguments
 class PrioritizedDQN(ValueBasedAlgorithm):
     """Surprising steps are replayed more often (Schaul et al. 2016)."""
 
+    buffer_size: int = SHORT_MEMORY
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     prioritized: bool = True
-    MLP = STEADY
+    MLP, PEAK_LEARNING_RATE, RATE_HALF_LIFE = STEADY
 
 
 @with_arguments
 class C51(ValueBasedAlgorithm):
     """Learns the distribution of the return (Bellemare et al. 2017)."""
 
+    buffer_size: int = SHORT_MEMORY
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     distributional: bool = True
-    MLP = STEADY
+    MLP, PEAK_LEARNING_RATE, RATE_HALF_LIFE = STEADY
 
 
 @with_arguments
 class NoisyDQN(ValueBasedAlgorithm):
     """Explores through learned noise on its weights (Fortunato et al. 2018)."""
 
+    buffer_size: int = SHORT_MEMORY
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     noisy: bool = True
-    MLP = STEADY
+    MLP, PEAK_LEARNING_RATE, RATE_HALF_LIFE = STEADY
