@@ -96,7 +96,7 @@ def test_the_lagrangians_primal_and_dual_steps():
     model._update(rollout_of([PATH]))
     assert_allclose(model._actor.parameters.values, twin._actor.parameters.values, atol=1e-5)
     kl = th.distributions.kl_divergence(old, twin.policy.get_distribution(states).distribution).mean().item()
-    assert model.multiplier == pytest.approx(3 + model.dual_learning_rate * (kl - 0.01), rel=1e-4)
+    assert model.multiplier == pytest.approx(3 + model.dual_learning_rate * (kl - model.target_kl), rel=1e-4)
 
 
 @pytest.mark.parametrize(("target_kl", "multiplier"), [(0.004, 0.3), (0.015, 3.0)])
