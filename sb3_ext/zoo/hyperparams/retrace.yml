@@ -64,3 +64,7 @@ LunarLander-v3:
   exploration_fraction: 0.2
   exploration_final_eps: 0.03
   target_epsilon: 0
+  auto_scale: false
+  huber_delta: 1
+  priority_beta: 0.4
+  learning_rate: lin_1.5e-3
