@@ -22,12 +22,12 @@ def build(name, env="CartPole-v1", n_envs=1, policy="MlpPolicy", **settings):
 
     module, agent = name.split(".")
     envs = make_vec_env(env, n_envs) if isinstance(env, str) else env()
+    kind = getattr(importlib.import_module(module), agent)
     if extra_loss := settings.pop("extra_loss", None):
-        kind = type(agent, (getattr(importlib.import_module(module), agent),), {"extra_loss": extra_loss})
-        return kind(policy, envs, seed=0, device="cpu", **settings)
+        kind = type(agent, (kind,), {"extra_loss": extra_loss})
     if agent in ("DQfD", "BC"):
         settings["demonstrations"] = demonstrations()
-    return getattr(importlib.import_module(module), agent)(policy, envs, seed=0, device="cpu", **settings)
+    return kind(policy, envs, **{"seed": 0, "device": "cpu"} | settings)
 
 
 @cache
@@ -63,13 +63,13 @@ def predicting(name, batch=None):
     return side
 
 
-def atari():
+def atari(n_envs=1):
     import ale_py
     from stable_baselines3.common.env_util import make_atari_env
     from stable_baselines3.common.vec_env import VecFrameStack
 
     gym.register_envs(ale_py)
-    return VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4"), 4)
+    return VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", n_envs), 4)
 
 
 def minatar():

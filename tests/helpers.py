@@ -1,5 +1,7 @@
 """Ways to build, read and steer agents in tests."""
 
+import os
+
 import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
@@ -9,6 +11,8 @@ import sb3_ext
 from sb3_ext.policy_gradient.rollout import Rollout
 from sb3_ext.studies.names import agents_of
 
+#: `TEST_DEVICE=cuda pytest` puts the deep agents of most tests on a GPU.
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 QUICK_REPLAY = {"learning_starts": 8, "buffer_size": 200, "batch_size": 8, "target_update_interval": 10}
 #: Settings that make each agent update within 40 steps.
 QUICK = {
@@ -43,7 +47,7 @@ def quick(name, env, policy="MlpPolicy", **kwargs):
     if name in FROM_LOGS and "demonstrations" not in kwargs:
         env.action_space.seed(0)
         kwargs["demonstrations"] = sb3_ext.Demonstrations.collect(lambda _: env.action_space.sample(), env, 2, seed=0)
-    return getattr(sb3_ext, name)(policy, env, **({"seed": 0, "device": "cpu"} | QUICK.get(name, {}) | kwargs))
+    return getattr(sb3_ext, name)(policy, env, **({"seed": 0, "device": DEVICE} | QUICK.get(name, {}) | kwargs))
 
 
 def weights(model):

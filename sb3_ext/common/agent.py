@@ -16,6 +16,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, EvalCallback
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import safe_mean
@@ -150,6 +151,14 @@ class Agent(BaseAlgorithm):
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return BaseAlgorithm._wrap_env(as_vec_env(env), verbose, monitor_wrapper)
 
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._note_raw_space()
+
+    def _note_raw_space(self) -> None:
+        if isinstance(self.env, VecTransposeImage):
+            self._raw_observation_space = self.env.venv.observation_space
+
     # Setting up
 
     def _check_arguments(self) -> None:
@@ -189,8 +198,7 @@ class Agent(BaseAlgorithm):
         # For a user's own loop, which calls `collect_rollouts` without `learn`.
         self._locals, self._logged = LazyLocals({}), 0
         self._log_interval: int | None = None
-        if isinstance(self.env, VecTransposeImage):
-            self._raw_observation_space = self.env.venv.observation_space
+        self._note_raw_space()
         if self._picks_device and is_quicker_on_cpu(self.observation_space, self.policy_kwargs):
             self.device = th.device("cpu")
         self._built_with = {name: getattr(self, name, None) for name in self.BUILT_IN}
@@ -455,6 +463,8 @@ class Agent(BaseAlgorithm):
             self.dump_logs()
 
     def dump_logs(self, iteration: int = 0) -> None:
+        if type(self.logger) is Logger and not self.logger.output_formats:  # Nothing would read them.
+            return self.logger.dump(step=self.num_timesteps)
         seconds = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
         if iteration:
             self.logger.record("time/iterations", iteration, exclude="tensorboard")
@@ -468,7 +478,7 @@ class Agent(BaseAlgorithm):
         self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
         self.logger.record("time/time_elapsed", int(seconds), exclude="tensorboard")
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
-        self.logger.dump(step=self.num_timesteps)
+        return self.logger.dump(step=self.num_timesteps)
 
     # Acting
 

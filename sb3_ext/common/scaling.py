@@ -20,7 +20,9 @@ class Scaler:
     def __init__(self, units: Units, n_envs: int) -> None:
         self.units, self._n_envs = units, n_envs
         self._observations: list[Any] = []
-        self._outcomes: list[tuple[np.ndarray, np.ndarray]] = []
+        # Lists of arrays alone: thousands of tuples would set off Python's full garbage collection.
+        self._rewards: list[np.ndarray] = []
+        self._dones: list[np.ndarray] = []
         self._carried = np.zeros(n_envs)
         #: For processes that share the statistics.
         self.lock: Any = nullcontext()
@@ -39,31 +41,32 @@ class Scaler:
             self._observations.append(
                 {k: observations[k] for k in keys} if isinstance(observations, dict) else observations
             )
-        self._outcomes.append((rewards, dones))
+        self._rewards.append(rewards)
+        self._dones.append(dones)
         if not self._knows_returns and rewards.any():
             self.has_first_reward = True
 
     def break_episodes(self) -> None:
-        if self._outcomes:
-            self._outcomes[-1] = self._outcomes[-1][0], np.ones(self._n_envs, bool)
+        if self._dones:
+            self._dones[-1] = np.ones(self._n_envs, bool)
         else:
             self._carried[:] = 0
 
     @property
     def n_waiting(self) -> int:
-        return max(len(self._outcomes), len(self._observations)) * self._n_envs
+        return max(len(self._dones), len(self._observations)) * self._n_envs
 
     @property
     def is_due(self) -> bool:
         return self.n_waiting > self._wait
 
     def renew_returns(self, gamma: float, last_layers: list[nn.Module]) -> None:
-        if self._outcomes:
-            rewards, dones = map(np.array, zip(*self._outcomes, strict=True))
-            returns = past_returns(rewards.astype(float), dones, self._carried, float(gamma))
+        if self._dones:
+            returns = past_returns(np.array(self._rewards, float), np.array(self._dones), self._carried, float(gamma))
             with self.lock:
                 self.units.observe_returns(returns, last_layers)
-        self._outcomes, self.has_first_reward, self._knows_returns = [], False, self.units.knows_returns
+        self._rewards, self._dones = [], []
+        self.has_first_reward, self._knows_returns = False, self.units.knows_returns
 
     def renew(self, gamma: float, last_layers: list[nn.Module]) -> None:
         self.renew_returns(gamma, last_layers)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_ext.common.agent import Agent
 from sb3_ext.common.quiet_callbacks import count_skipped, quiet_steps
 from sb3_ext.common.sb3_internals import stand_in
 from sb3_ext.data.demonstrations import as_demonstrations
@@ -37,7 +37,7 @@ def construct(agent: Any, post_init: Callable[[bool], None], builds: bool) -> No
 def set_env(agent: Any, env: Any, force_reset: bool = True) -> None:
     """As in SB3. A model that was made without an env keeps its spaces, and takes any env that fits them."""
     if not agent._made_without_env:
-        return BaseAlgorithm.set_env(agent, env, force_reset)
+        return Agent.set_env(agent, env, force_reset)
     env, own = agent._wrap_env(env, agent.verbose), (agent.observation_space, agent.action_space)
     for name, fits in (("observation_space", can_observe), ("action_space", can_act)):
         if not fits(getattr(agent, name), getattr(env, name)):
@@ -48,7 +48,7 @@ def set_env(agent: Any, env: Any, force_reset: bool = True) -> None:
     if agent.env is None and agent.seed is not None and agent._env_streams is None:
         env.seed(agent.seed)
     agent.observation_space, agent.action_space, agent.n_envs = env.observation_space, env.action_space, env.num_envs
-    BaseAlgorithm.set_env(agent, env, force_reset)
+    Agent.set_env(agent, env, force_reset)
     agent.observation_space, agent.action_space = own
     return None
 

@@ -29,9 +29,12 @@ from sb3_ext.ops.moments import standardize
 MAX_IMAGE_SIZE = 10_000
 #: torch uses one thread on tensors smaller than this.
 TORCH_GRAIN_SIZE = 2**15
+_FLOAT32 = np.dtype(np.float32)
 
 
 def _flatten(observations: np.ndarray) -> np.ndarray:
+    if observations.ndim == 2 and observations.dtype is _FLOAT32:
+        return observations
     return observations.reshape(len(observations), -1).astype(np.float32, copy=False)
 
 

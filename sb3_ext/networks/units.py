@@ -128,7 +128,8 @@ class Units(nn.Module):
 
     @property
     def knows_returns(self) -> bool:
-        return math.isinf(self.returns.count) or bool(self.returns.count and self.returns.moments[2:].any())
+        count, (_, _, least, greatest) = self.returns.count.item(), self.returns.moments.tolist()
+        return math.isinf(count) or bool(count and any(least + greatest))
 
     def standardize(self, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         observations, parts = inputs[0], self.standardizers

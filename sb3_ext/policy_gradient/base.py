@@ -149,7 +149,7 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         return actions, actor.for_env(actions)
 
     def _decide(self, batch: Any, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
-        if masks is None and has_own_distribution(self.policy):
+        if masks is None and "_actor" not in self._derived and has_own_distribution(self.policy):
             return self.policy.predict(batch, deterministic=deterministic)[0]
         return super()._decide(batch, masks, deterministic)
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
+from sb3_ext.common.checks import check_finite, check_observations
 from sb3_ext.common.observations import select
 from sb3_ext.networks.actor_critic import has_own_distribution
 from sb3_ext.networks.stock import overridden
@@ -37,10 +39,27 @@ def check_nothing_is_lost(agent: Any) -> None:
         raise ValueError(f"Because of {cause}, SB3's own loop must run, and that cannot be used with {', '.join(lost)}")
 
 
-def collect_rollouts(agent: Any, *arguments: Any) -> bool:
+class _Checked(VecEnvWrapper):
+    """Refuses what our own collector would."""
+
+    def __init__(self, venv: VecEnv, agent: Any) -> None:
+        super().__init__(venv)
+        self._agent = agent
+
+    def reset(self) -> Any:
+        return self.venv.reset()
+
+    def step_wait(self) -> Any:
+        observations, rewards, _, _ = results = self.venv.step_wait()
+        check_finite("reward", rewards, now := self._agent.num_timesteps + self.num_envs)
+        check_observations(self.observation_space, observations, now)
+        return results
+
+
+def collect_rollouts(agent: Any, env: VecEnv, *arguments: Any) -> bool:
     check_nothing_is_lost(agent)
     agent._waiting = agent._step_pending = True
-    finished = OnPolicyAlgorithm.collect_rollouts(agent, *arguments)
+    finished = OnPolicyAlgorithm.collect_rollouts(agent, _Checked(env, agent), *arguments)
     agent._waiting, agent._step_pending = False, not finished
     return finished
 

@@ -124,15 +124,15 @@ class WindowBuffer(ReplayBuffer):
         :param masks: `[n_envs, 2, A]`, the legal actions in `obs` and in `next_obs`.
         :param keep: false for an env whose transition is to be left out.
         """
-        steps = np.zeros(len(infos), STEP)
         action, whole = self._numbered(np.asarray(action), len(infos)), getattr(probability, "ndim", 0) == 2
-        steps["action"], steps["reward"] = action, reward
-        steps["probability"] = probability[np.arange(len(action)), action] if whole else probability
-        if np.count_nonzero(done):
-            for index in np.flatnonzero(done) if self.handle_timeout_termination else ():
-                steps["truncated"][index] = infos[index].get("TimeLimit.truncated", False)
-            steps["terminated"] = np.logical_xor(done, steps["truncated"])
-        slots = self.storage.add(steps, obs, next_obs, keep)
+        chance = probability[np.arange(len(action)), action] if whole else probability
+        cut: Any = False
+        if self.handle_timeout_termination and np.count_nonzero(done):
+            cut = np.zeros(len(action), bool)
+            for index in np.flatnonzero(done).tolist():
+                cut[index] = infos[index].get("TimeLimit.truncated", False)
+            done = np.logical_xor(done, cut)
+        slots = self.storage.add((action, reward, chance, done, cut), obs, next_obs, keep)
         if keep is not None:
             slots, masks = slots[keep], None if masks is None else masks[keep]
         if whole and self.behavior is None:

@@ -51,11 +51,11 @@ def _add(
     counters: np.ndarray,
     heads: np.ndarray,
     capacity: int,
-    incoming: np.ndarray,
+    numbers: np.ndarray,
     incoming_observations: np.ndarray,
     slots: np.ndarray,
 ) -> None:
-    for env in range(len(incoming)):
+    for env in range(len(slots)):
         head = heads[env]
         if slots[env] < 0:
             heads[env] = -1
@@ -76,9 +76,10 @@ def _add(
         entry = free[counters[_N_FREE]]
         _copy(incoming_observations[0, env], observations[slot])
         _copy(incoming_observations[1, env], finals[entry])
-        steps[slot] = incoming[env]
-        steps[slot].successor = ~entry
-        heads[env] = -1 if incoming[env].terminated or incoming[env].truncated else slot
+        step = steps[slot]
+        step.successor, step.action, step.reward = ~entry, int(numbers[0, env]), numbers[1, env]
+        step.probability, step.terminated, step.truncated = numbers[2, env], numbers[3, env] > 0, numbers[4, env] > 0
+        heads[env] = -1 if step.terminated or step.truncated else slot
         counters[_CURSOR] = (slot + 1) % capacity
         counters[_FILLED] = min(counters[_FILLED] + 1, capacity)
 
@@ -129,6 +130,8 @@ def _write(observations: Any, views: Observations) -> None:
     if isinstance(views, dict):
         for key, view in views.items():
             _write(observations[key], view)
+    elif getattr(observations, "shape", None) == views.shape:
+        views[...] = observations
     else:
         views[...] = np.asarray(observations).reshape(views.shape)
 
@@ -151,7 +154,7 @@ class Storage:
         self._free = np.zeros(0, np.int64)
         self._counters = np.zeros(3, np.int64)
         self._heads = np.zeros(0, np.int64)
-        self._staging: tuple[np.ndarray, Observations, Observations] | None = None
+        self._staging: tuple[Any, ...] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_staging": None}  # Its views would come back as copies.
@@ -196,24 +199,27 @@ class Storage:
             self._finals, self._free = _grown(self._finals, extra), free
             self._counters[_N_FREE] += extra
 
-    def add(self, steps: np.ndarray, observations: Any, next_observations: Any, keep: np.ndarray | None) -> np.ndarray:
-        """One transition an env; returns their slots, or -1 where `keep` is false.
+    def add(
+        self, fields: tuple[Any, ...], observations: Any, next_observations: Any, keep: np.ndarray | None
+    ) -> np.ndarray:
+        """One transition an env, with the `fields` of `STEP` after the first; returns their slots, or -1 if not kept.
 
         Each continues that env's last one only if it begins in the observation where the last one ended.
         """
-        n_envs = len(steps)
+        n_envs = len(fields[0])
         if len(self._heads) != n_envs:
             self._heads, self._staging = np.full(n_envs, -1), None
         if self._staging is None:
             incoming = np.zeros((2, n_envs, self._record.itemsize), np.uint8)
-            self._staging = incoming, self._unpack(incoming[0]), self._unpack(incoming[1])
+            self._staging = np.zeros((5, n_envs)), incoming, self._unpack(incoming[0]), self._unpack(incoming[1])
         self._reserve_finals(n_envs)
-        incoming, before, after = self._staging
+        numbers, incoming, before, after = self._staging
+        numbers[0], numbers[1], numbers[2], numbers[3], numbers[4] = fields
         _write(observations, before)
         _write(next_observations, after)
         slots = np.zeros(n_envs, np.int64) if keep is None else keep - np.int64(1)
         arrays = self.steps, self._observations, self._finals, self._free, self._counters, self._heads
-        _add(*arrays, self.capacity, steps, incoming, slots)
+        _add(*arrays, self.capacity, numbers, incoming, slots)
         return slots
 
     def break_episodes(self) -> None:

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from helpers import DEEP, quick, randomize
 from sb3_ext import Demonstrations
+from sb3_ext.common.export import Deployed
 from sb3_ext.common.masks import choice_sizes
 from sb3_ext.common.observations import join
 from toy_envs import Noise
@@ -77,3 +78,9 @@ def test_vec_normalize_and_gsde_are_built_in(tmp_path):
     observations = np.random.uniform(5e3, 9e3, (9, 2, 2))
     wanted = model.predict(envs.normalize_obs(observations), deterministic=True)[0]
     assert_allclose(run(tmp_path / "policy.onnx", observations), wanted, atol=1e-4)
+
+
+def test_images_are_taken_as_the_latest_env_gives_them():
+    model = quick("A2C", Noise(spaces.Box(0, 255, (3, 36, 36), np.uint8)), "CnnPolicy")
+    model.set_env(Noise(IMAGE))
+    assert Deployed(model).given == {"observation": IMAGE}

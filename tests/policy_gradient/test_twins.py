@@ -204,3 +204,9 @@ def test_gsde_noise_is_sb3s_and_lasts_as_long_as_asked():
     assert [len(set(seen[start : start + 4])) for start in (0, 4)] == [1, 1]
     assert seen[0] != seen[4]
     assert_allclose(model.predict(np.zeros(3))[0], model.policy.predict(np.zeros(3))[0], rtol=1e-4)
+
+
+def test_sb3s_own_loop_refuses_a_nan_too():
+    env = gym.wrappers.TransformReward(Noise(), lambda _: np.nan)
+    with pytest.raises(ValueError, match="NaN or infinite reward at timestep 1:"):
+        quick("PPO", env, rollout_buffer_class=RolloutBuffer).learn(16)
