@@ -27,35 +27,42 @@ def run(case, seed):
 def row(title, result):
     case, median = CASES[title], statistics.median(result["scores"])
     verdict = "" if case.target is None else f"≥ {case.target:g}" + ("" if median >= case.target else " **missed**")
+    each = ", ".join(f"{score:g}" for score in result["scores"])
+    if case.n_seeds == 20:
+        n_met = sum(score >= case.target for score in result["scores"])
+        each, verdict = f"{n_met} of 20 meet it", f"19 of 20 ≥ {case.target:g}" + ("" if n_met >= 19 else " **missed**")
     return [
         title,
         f"{median:g}",
-        ", ".join(f"{score:g}" for score in result["scores"]),
+        each,
         verdict,
         f"{result['seconds']:.0f} s on {result['cpu']}",
     ]
+
+
+def write_tables(fresh):
+    for table, cases in TABLES.items():
+        rows = [row(*item) for item in report.merged_results(table, fresh, cases).items()]
+        report.write_table("results.md", table, ["Run", "Median", "Each seed", "Target", "Time a seed"], rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the cases whose title holds one of these")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--report", action="store_true", help="run nothing, and rewrite the tables")
     options = parser.parse_args()
     chosen = [title for title in CASES if not options.words or any(word in title for word in options.words)]
+    if options.report:
+        return write_tables({})
     runs = (delayed(run)(title, seed) for title in chosen for seed in range(CASES[title].n_seeds))
     finished = Parallel(options.jobs, return_as="generator", batch_size=1)(runs)
     for title in chosen:
         scores, seconds = zip(*(next(finished) for _ in range(CASES[title].n_seeds)), strict=True)
         result = {"scores": scores, "seconds": round(statistics.median(seconds), 1), "cpu": get_host_cpu_name()}
         print(" | ".join(row(title, result)), flush=True)
-        table = next(name for name, cases in TABLES.items() if title in cases)
-        results = report.merged_results(table, {title: result}, TABLES[table])
-        report.write_table(
-            "results.md",
-            table,
-            ["Run", "Median", "Each seed", "Target", "Time a seed"],
-            [row(*item) for item in results.items()],
-        )
+        write_tables({title: result})
+    return None
 
 
 if __name__ == "__main__":

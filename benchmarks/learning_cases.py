@@ -52,8 +52,9 @@ def n_test_episodes(env_id):
 def final_score(name, env_id, n_steps, seed, /, noise=0.0, **arguments):
     if name in ("DQfD", "BC"):
         arguments["demonstrations"] = demonstrations(env_id, noise, seed)
-    model = (DQN if name == "DQN" else getattr(sb3_ext, name))(
-        "MlpPolicy", env_id, seed=seed, device="cpu", **arguments
+    kind = DQN if name == "DQN" else getattr(sb3_ext, name)
+    model = kind(
+        "MlpPolicy", env_id, seed=seed, device="cpu", **arguments | ({"start_method": "fork"} if name == "A3C" else {})
     )
     envs = make_vec_env(env_id, 10, seed=10_000 + 10 * seed)
     return evaluate_policy(model.learn(n_steps), envs, n_test_episodes(env_id))[0]
@@ -92,14 +93,14 @@ def worst_slippery_share(name, n_steps, seed):
     return min(share_of_optimum(name, env_id, n_steps, seed, **options) for env_id, options in SLIPPERY_ENVS)
 
 
-def run(name, env_id, n_steps, /, target=None, note="", **arguments):
+def run(name, env_id, n_steps, /, target=None, note="", n_seeds=5, **arguments):
     title = f"{name}, {env_id}, {n_steps // 1000}k {'samples' if name == 'BC' else 'steps'}{note and ', '}{note}"
-    return {title: Case(partial(final_score, name, env_id, n_steps, **arguments), target)}
+    return {title: Case(partial(final_score, name, env_id, n_steps, **arguments), target, n_seeds)}
 
 
 CASES = {}
 for agent in ("REINFORCE", "OffPolicyREINFORCE", "ActorCritic", "A3C"):
-    CASES |= run(agent, CART, 200_000, 475)
+    CASES |= run(agent, CART, 200_000, 475, n_seeds=20)
 for agent in (
     "NPG",
     "LagrangianPG",
@@ -114,13 +115,12 @@ for agent in (
     "DQfD",
     "BC",
 ):
-    CASES |= run(agent, CART, 100_000, 475)
+    CASES |= run(agent, CART, 100_000, 475, n_seeds=20)
 for agent in ("REINFORCE", "OffPolicyREINFORCE"):
     CASES[f"{agent}, thousands of steps until it first scores 475 on {CART}"] = Case(
         partial(thousands_of_steps_to_solve, agent)
     )
-CASES |= run("NPG", PENDULUM, 0, note="untrained") | run("NPG", PENDULUM, 100_000) | run("REINFORCE", PENDULUM, 200_000)
-CASES |= run("REINFORCE", PENDULUM, 200_000, note="`timestep` baseline", baseline="timestep")
+CASES |= run("NPG", PENDULUM, 100_000, -200) | run("Retrace", LANDER, 100_000)
 CASES |= run("DQfD", CAR, 20_000, -130) | run("DQN", CAR, 20_000, note="SB3 with RL Zoo's settings", **ZOO_DQN)
 CASES |= run("DQfD", CAR, 30_000, -110) | run("DQfD", LANDER, 25_000, 200)
 for env_id, n_steps in ((CAR, 30_000), (LANDER, 25_000)):

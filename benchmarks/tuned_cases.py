@@ -48,7 +48,6 @@ for env_id, n_steps, target in [
 ]:
     CASES |= tuned("rainbow", env_id, n_steps, target) | tuned("retrace", env_id, n_steps, target)
     CASES |= tuned("dqn", env_id, n_steps)
-CASES |= tuned("retrace", LANDER, 100_000, options="--hyperparams \"trace:'q_lambda'\" retrace_lambda:0.9")
 CASES |= tuned("rainbow", "MinAtar/Breakout-v1", 10**6, 11, n_seeds=3)
 CASES |= tuned("dqn", "MinAtar/Breakout-v1", 10**6, options=PEERS, n_seeds=3)
 CASES |= tuned("acer", LANDER, 500_000, 200) | tuned("a2c", LANDER, 500_000)

@@ -5,6 +5,7 @@ from .common.evaluation import evaluate_policy as evaluate_policy
 from .common.grid_vec_env import GridVecEnv as GridVecEnv
 from .common.vector_env import GymVecEnv as GymVecEnv
 from .data.demonstrations import Demonstrations as Demonstrations
+from .networks.modules import NormalizedReLU as NormalizedReLU
 from .networks.modules import SmallCNN as SmallCNN
 from .networks.units import with_units as with_units
 from .offline.bc import BC as BC

@@ -49,6 +49,7 @@ from sb3_ext.networks.actor_critic import POLICIES, Actor
 from sb3_ext.networks.derive import is_quicker_on_cpu
 from sb3_ext.networks.live import DerivedCache, live
 from sb3_ext.networks.network import Observations
+from sb3_ext.networks.optimizer import optimizers_without_dynamo
 from sb3_ext.networks.stock import is_library_module, overridden
 from sb3_ext.networks.units import units_of, value_scale, with_units
 from tabular_envs import FiniteMDP
@@ -214,7 +215,8 @@ class Agent(BaseAlgorithm):
         kind: Any = self.policy_class
         if scaled and getattr(self, "auto_scale", False):
             kind, options = with_units(kind), options | {"auto_scale": True}
-        return kind(self.observation_space, self.action_space, self.lr_schedule, **options).to(self.device)
+        with optimizers_without_dynamo():
+            return kind(self.observation_space, self.action_space, self.lr_schedule, **options).to(self.device)
 
     def _default_policy_kwargs(self) -> dict[str, Any]:
         return {}
@@ -231,9 +233,11 @@ class Agent(BaseAlgorithm):
     def _update_learning_rate(self, optimizers: Any) -> None:
         if self.learning_rate is not self._rate_source:
             self._setup_lr_schedule()
+        if type(self.learning_rate) is FallingRate and getattr(self, "auto_scale", False):
+            self.learning_rate.follow(self.ep_info_buffer or ())
         super()._update_learning_rate(optimizers)
 
-    def _count_updates(self, count: int) -> None:
+    def _count_updates(self, count: float) -> None:
         if type(self.learning_rate) is FallingRate:
             self.learning_rate.n_updates += count
 
@@ -309,7 +313,7 @@ class Agent(BaseAlgorithm):
         if self._step_pending:
             self._last_obs, self._step_pending = None, False
         if reset_num_timesteps and type(self.learning_rate) is FallingRate:
-            self.learning_rate.n_updates = 0
+            self.learning_rate.restart()
         if not self._steps_env:
             options = callback, reset_num_timesteps, tb_log_name, progress_bar
             self._watched = callback is not None or progress_bar

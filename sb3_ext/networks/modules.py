@@ -73,5 +73,19 @@ class SmallCNN(BaseFeaturesExtractor):
 class NormalizedReLU(nn.Module):
     """A ReLU after a LayerNorm without weights, which keeps Q-learning from running away (Gallici et al. 2024)."""
 
+    #: True once the policy was given weights that were learned under a plain ReLU.
+    is_plain = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Otherwise the weights of a plain network would fit this one, and act differently in it.
+        self.register_buffer("normalizes", th.tensor(True))
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        vars(self).pop("is_plain", None)
+        if not self.normalizes:
+            self.is_plain = True
+
     def forward(self, inputs: th.Tensor) -> th.Tensor:
-        return nn.functional.layer_norm(inputs, inputs.shape[-1:]).relu()
+        return (inputs if self.is_plain else nn.functional.layer_norm(inputs, inputs.shape[-1:])).relu()

@@ -1,8 +1,10 @@
 """One clipped step of the user's optimizer, with a fused path for plain Adam, AdamW and RMSprop on the CPU."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -120,6 +122,18 @@ def _fused_settings(optimizer: th.optim.Optimizer) -> tuple[float, float, float,
     if type(optimizer) is th.optim.RMSprop and not (group["momentum"] or group["centered"]):
         return float(group["lr"]), 0.0, float(group["alpha"]), float(group["eps"]), False
     return None
+
+
+@contextmanager
+def optimizers_without_dynamo() -> Iterator[None]:
+    """Making an optimizer imports torch's compiler, only to switch it off. That takes as long as importing torch."""
+    guarded, base = th.optim.Optimizer.add_param_group, cast(Any, th.optim.Optimizer)
+    if "torch._dynamo" not in sys.modules:
+        base.add_param_group = getattr(guarded, "__wrapped__", guarded)
+    try:
+        yield
+    finally:
+        base.add_param_group = guarded
 
 
 def is_fused(optimizer: th.optim.Optimizer) -> bool:

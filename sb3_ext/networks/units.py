@@ -15,7 +15,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
-from sb3_ext.networks.modules import NoisyLinear, SmallCNN
+from sb3_ext.networks.modules import NoisyLinear, NormalizedReLU, SmallCNN
 from sb3_ext.ops.moments import feature_gains, magnitude, merge_moments
 
 #: An observation that is not a dict goes by this key.
@@ -237,6 +237,9 @@ class WithUnits(BasePolicy):
         whole = all(prefix + name in state_dict for name, _ in self.named_parameters())
         if self.units is not None and whole and f"{prefix}units.scale" not in state_dict:
             state_dict.update({f"{prefix}units.{key}": one for key, one in self.units.state_without_scales().items()})
+            for name, module in self.named_modules():
+                if isinstance(module, NormalizedReLU):
+                    state_dict.setdefault(f"{prefix}{name}.normalizes", th.tensor(False))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class OfflineDQN(ValueBasedAlgorithm):
     LIKE = DQfD
     policy_aliases = POLICIES
     ACTION_SPACES = (spaces.Discrete,)  # type: ignore[assignment]
-    PEAK_LEARNING_RATE, RATE_HALF_LIFE = 1.5e-3, 2000
+    PEAK_LEARNING_RATE, RATE_HALF_LIFE, QUIET_PACE = 1.5e-3, 2000, None
     MLP: ClassVar = {"net_arch": [128, 128]}
 
     set_env, held_out_loss = feeding.set_env, on_log.held_out_loss

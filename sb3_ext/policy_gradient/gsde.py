@@ -7,6 +7,9 @@ from gymnasium import spaces
 
 from sb3_ext.common.checks import check_count
 
+#: For NPG and TRPO. The noise adds up over the features, and at SB3's 0 damping swamps the Fisher matrix.
+NATURAL_LOG_STD_INIT = -1.0
+
 
 def check_arguments(agent: Any) -> None:
     check_count("sde_sample_freq", agent.sde_sample_freq, -1)
@@ -15,7 +18,10 @@ def check_arguments(agent: Any) -> None:
 
 
 def policy_options(agent: Any) -> dict[str, Any]:
-    """SB3 always passes it, and a policy that was written for SB3 may insist on that."""
+    """SB3 always passes `use_sde`, and a policy that was written for SB3 may insist on that."""
+    is_ours = agent.policy_class.__module__.startswith(("sb3_ext.", "stable_baselines3."))
+    if agent.use_sde and agent.auto_scale and is_ours and hasattr(agent, "cg_damping"):
+        return {"use_sde": True, "log_std_init": NATURAL_LOG_STD_INIT}
     return {"use_sde": agent.use_sde} if agent.use_sde or agent.TWIN else {}
 
 

@@ -1,5 +1,6 @@
 """Natural policy gradient (Kakade 2001)."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from stable_baselines3.common.utils import FloatSchedule
 from sb3_ext.common.arguments import with_arguments
 from sb3_ext.common.checks import check_choice, check_count, check_memory, check_number, check_schedule
 from sb3_ext.common.observations import select
+from sb3_ext.common.schedules import FallingRate
 from sb3_ext.networks.network import Observations, Tape
 from sb3_ext.networks.optimizer import DIVERGED
 from sb3_ext.ops.distributions import LinearMap
@@ -54,7 +56,8 @@ class NPG(PolicyGradientAlgorithm):
 
     :param learning_rate: the critic's. The actor's step is set by `target_kl`.
     :param batch_size: size of the critic's minibatches.
-    :param target_kl: mean KL between the policies before and after a step; a number or a schedule.
+    :param target_kl: mean KL between the policies before and after a step; a number or a schedule. If it is not
+        given, a tenth of the default is taken while the episodes keep equalling the best so far.
     :param solver: `"cg"` for conjugate gradient, or `"exact"` to build F (at most 10,000 actor parameters).
     :param cg_max_steps: iterations of conjugate gradient.
     :param cg_damping: added to the diagonal of F, by both solvers.
@@ -73,6 +76,11 @@ class NPG(PolicyGradientAlgorithm):
     cg_damping: float = 0.1
     n_critic_updates: int = 10
 
+    def __post_init__(self, _init_setup_model: bool) -> None:
+        #: The share of the default `target_kl` to take. A full step along a perfect policy's noise would lose it.
+        self._kl_share = None if "target_kl" in self._passed else FallingRate(1, math.inf)
+        super().__post_init__(_init_setup_model)
+
     def _check_arguments(self) -> None:
         super()._check_arguments()
         check_solver(self)
@@ -89,6 +97,11 @@ class NPG(PolicyGradientAlgorithm):
         if self.solver == "exact":
             check_memory("The exact Fisher matrix", 8 * size**2, "Use solver='cg' or a smaller net_arch.")
 
+    def _on_env_reset(self) -> None:
+        super()._on_env_reset()
+        if self._kl_share is not None and not self.num_timesteps:
+            self._kl_share.restart()
+
     def _update(self, rollout: Rollout) -> None:
         advantages, value_targets = self._advantages(rollout, self.gae_lambda)
         actor, distribution = self._actor, self._actor.distribution
@@ -99,6 +112,9 @@ class NPG(PolicyGradientAlgorithm):
         else:
             direction = exact_solve(self._fisher_matrix(rollout.observations, old), gradient, self.cg_damping)
         target_kl = FloatSchedule(self.target_kl)(self._current_progress_remaining)
+        if self._kl_share is not None and self.auto_scale and self.target_kl == NPG.target_kl:
+            self._kl_share.follow(self.ep_info_buffer or ())
+            target_kl *= self._kl_share(1)
         actor.parameters.move(finite(kl_normalized_step(fisher, direction, target_kl)))
 
         new = actor(rollout.observations, rollout.masks())

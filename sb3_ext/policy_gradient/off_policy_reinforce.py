@@ -30,9 +30,9 @@ class OffPolicyREINFORCE(PolicyGradientAlgorithm):
 
     n_episodes: int | None = REINFORCE.n_episodes
     _: KW_ONLY
-    importance: str = "per_decision"
-    n_epochs: int = 2
-    replay_episodes: int = 10
+    importance: str = "trajectory"
+    n_epochs: int = 1
+    replay_episodes: int = 2
     max_weight: float | None = 5.0
     gamma: float = REINFORCE.gamma
     baseline: str = REINFORCE.baseline
@@ -48,7 +48,7 @@ class OffPolicyREINFORCE(PolicyGradientAlgorithm):
     _idle_arguments, _episode_quota = REINFORCE._idle_arguments, REINFORCE._episode_quota
 
     def _default_learning_rate(self) -> Any:
-        return FallingRate(1e-3, 100)
+        return FallingRate(3e-3, 1000)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()

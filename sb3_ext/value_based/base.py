@@ -27,6 +27,7 @@ from sb3_ext.common.lazy import Batch
 from sb3_ext.common.masks import choice_sizes
 from sb3_ext.common.schedules import FallingRate
 from sb3_ext.networks.live import live
+from sb3_ext.networks.modules import NormalizedReLU
 from sb3_ext.networks.network import Network, Observations
 from sb3_ext.networks.numpy_network import NumpyNetwork
 from sb3_ext.networks.parameters import ParameterVector
@@ -44,8 +45,11 @@ from sb3_ext.value_based.policies import POLICIES, SB3_POLICIES, MlpPolicy, Mult
 
 #: The atoms when the user gives no ends: out to ±limit, and evenly spaced within ±resolution. By `auto_scale`.
 SUPPORTS = {False: (1e4, 1.0), True: (1000.0, 2.0)}
-#: Without `exploration_fraction`, ε comes down in this many steps; on images, in 50 times as many.
-EXPLORATION_STEPS = 5000
+#: Without `exploration_fraction`, ε comes down in the first of these numbers of steps; on images, in the second.
+EXPLORATION_STEPS, IMAGE_EXPLORATION_STEPS = 8000, 250_000
+#: Noisy targets need small steps, and others gain from large ones. So an update counts in full toward the default
+#: rate's half-life only if its mean squared TD error is about this large.
+NOISY_ERROR = 8.0
 
 
 @with_arguments
@@ -126,9 +130,11 @@ class ValueBasedAlgorithm(Agent, DQN):
     #: Whether the loss reads more of a step than SB3's buffers give.
     NEEDS_WINDOWS: ClassVar[bool] = False
     #: The defaults of the learning rate, and of a policy without convolutions whose layers the user leaves to us.
-    PEAK_LEARNING_RATE: ClassVar[float] = 1.5e-3
-    RATE_HALF_LIFE: ClassVar[float] = 2000
-    MLP: ClassVar[dict[str, Any]] = {}
+    PEAK_LEARNING_RATE: ClassVar[float] = 1e-3
+    RATE_HALF_LIFE: ClassVar[float] = 4000
+    MLP: ClassVar[dict[str, Any]] = {"activation_fn": NormalizedReLU}
+    #: What an update without error counts for in that half-life. None counts every update as one.
+    QUIET_PACE: ClassVar[float | None] = 0.15
 
     _advance, _on_env_reset, _step_locals = off_policy.advance, off_policy.on_env_reset, off_policy.step_locals
     _store_step, _check_final, collect_rollouts = (
@@ -199,10 +205,13 @@ class ValueBasedAlgorithm(Agent, DQN):
         self._online  # noqa: B018
 
     @property
+    def _observation_parts(self) -> list[spaces.Space]:
+        return list(space.values()) if isinstance(space := self.observation_space, spaces.Dict) else [space]
+
+    @property
     def _sees_images(self) -> bool:
-        space, unscaled = self.observation_space, not self.policy_kwargs.get("normalize_images", True)
-        parts = space.values() if isinstance(space, spaces.Dict) else [space]
-        return any(is_image_space(part, normalized_image=unscaled) for part in parts)
+        unscaled = not self.policy_kwargs.get("normalize_images", True)
+        return any(is_image_space(part, normalized_image=unscaled) for part in self._observation_parts)
 
     def _default_learning_rate(self) -> Any:
         return 1e-4 if self._sees_images else FallingRate(self.PEAK_LEARNING_RATE, self.RATE_HALF_LIFE)
@@ -210,7 +219,9 @@ class ValueBasedAlgorithm(Agent, DQN):
     def _default_policy_kwargs(self) -> dict[str, Any]:
         flat: list[Any] = [MlpPolicy, MultiInputPolicy, DQNPolicy]
         is_flat = any(self.policy_class.__init__ is kind.__init__ for kind in flat)
-        return dict(self.MLP) if is_flat and "net_arch" not in self.policy_kwargs else {}
+        # Normalized layers bound what a network extrapolates, and one-hot inputs leave nothing to extrapolate to.
+        has_numbers = self.auto_scale and any(isinstance(part, spaces.Box) for part in self._observation_parts)
+        return dict(self.MLP) if is_flat and has_numbers and "net_arch" not in self.policy_kwargs else {}
 
     def _atoms(self) -> np.ndarray:
         if self.v_min is None or self.v_max is None:
@@ -233,7 +244,7 @@ class ValueBasedAlgorithm(Agent, DQN):
         rates = self.exploration_initial_eps, self.exploration_final_eps
         self.exploration_schedule = self._own_schedule = LinearSchedule(*rates, self.exploration_fraction or 0.1)
         self._exploration_steps = vars(self).get(
-            "_exploration_steps", EXPLORATION_STEPS * (50 if self._sees_images else 1)
+            "_exploration_steps", IMAGE_EXPLORATION_STEPS if self._sees_images else EXPLORATION_STEPS
         )
         self._prepare_buffer(self.replay_buffer)
 
@@ -387,6 +398,9 @@ class ValueBasedAlgorithm(Agent, DQN):
 
         tape = online.record(buffer.observations_at(slots, self._vec_normalize_env), self.noisy)
         losses, gradient, priorities = self._loss(tape.outputs, windows, targets, weights)
+        if self.QUIET_PACE and self.auto_scale and type(self.learning_rate) is FallingRate:
+            noise = np.square(self._head.value_errors(gradient)).dot(weights)
+            self._count_updates(min(self.QUIET_PACE + float(noise) / NOISY_ERROR, 1) - 1)
         gradient *= weights.astype(np.float32)[:, None]
         extra = self._extra(online, tape.outputs, windows) if self._has_extra_loss else NO_EXTRA_LOSS
         tape.backward(extra.joined("q_values", gradient))

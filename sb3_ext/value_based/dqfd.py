@@ -65,7 +65,7 @@ class DQfD(ValueBasedAlgorithm):
     priority_alpha: float = 0.4
 
     # Large steps are what lets it leave the demonstrator's habits behind.
-    PEAK_LEARNING_RATE, RATE_HALF_LIFE = 3e-3, 5000
+    PEAK_LEARNING_RATE, RATE_HALF_LIFE, QUIET_PACE, MLP = 3e-3, 5000, None, {}
 
     set_env, held_out_loss, _prepare_buffer = feeding.set_env, on_log.held_out_loss, on_log.prepare_buffer
 

@@ -44,6 +44,10 @@ class Head(ABC):
     def errors(self, predictions: np.ndarray, targets: np.ndarray, losses: np.ndarray) -> np.ndarray:
         """How far each prediction is from its target, for its priority."""
 
+    @abstractmethod
+    def value_errors(self, gradient: np.ndarray) -> np.ndarray:
+        """`[N]`: Q less the mean of its target, read off the loss's `[N, K]` gradient."""
+
 
 class ScalarHead(Head):
     LOSS_DEGREE = 2
@@ -71,6 +75,9 @@ class ScalarHead(Head):
 
     def errors(self, predictions: np.ndarray, targets: np.ndarray, losses: np.ndarray) -> np.ndarray:
         return np.abs(predictions - targets)
+
+    def value_errors(self, gradient: np.ndarray) -> np.ndarray:
+        return gradient.sum(1)
 
 
 class CategoricalHead(Head):
@@ -102,3 +109,6 @@ class CategoricalHead(Head):
     def errors(self, predictions: np.ndarray, targets: np.ndarray, losses: np.ndarray) -> np.ndarray:
         """The KL divergence: the cross-entropy less the entropy of the target."""
         return np.maximum(losses + np.einsum("bk,bk->b", targets, np.log(targets + 1e-30)), 0)
+
+    def value_errors(self, gradient: np.ndarray) -> np.ndarray:
+        return self.by_action(gradient).dot(self.atoms).sum(1)

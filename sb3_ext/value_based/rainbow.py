@@ -3,15 +3,12 @@
 from dataclasses import KW_ONLY
 
 from sb3_ext.common.arguments import with_arguments
-from sb3_ext.networks.modules import NormalizedReLU
 from sb3_ext.replay.buffer import WindowBuffer
 from sb3_ext.value_based.base import ValueBasedAlgorithm
 
 SWITCHES = ("double", "dueling", "prioritized", "distributional", "noisy")
-#: A one-step target carries a reward back one step at each sync, and is unsteady on old data, without
-#: normalized layers, or at a high rate.
-QUICK_SYNC, SHORT_MEMORY = 100, 20_000
-STEADY = {"activation_fn": NormalizedReLU}, 2e-3, 800
+#: A one-step target carries a reward back one step at each sync, and is unsteady on old data or at a lasting high rate.
+QUICK_SYNC, SHORT_MEMORY, SHORT_HALF_LIFE = 100, 20_000, 2000
 
 
 @with_arguments
@@ -44,7 +41,7 @@ class DoubleDQN(ValueBasedAlgorithm):
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     double: bool = True
-    MLP, PEAK_LEARNING_RATE, RATE_HALF_LIFE = STEADY
+    RATE_HALF_LIFE = SHORT_HALF_LIFE
 
 
 @with_arguments
@@ -55,7 +52,7 @@ class DuelingDQN(ValueBasedAlgorithm):
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     dueling: bool = True
-    MLP, PEAK_LEARNING_RATE, RATE_HALF_LIFE = STEADY
+    RATE_HALF_LIFE = SHORT_HALF_LIFE
 
 
 @with_arguments
@@ -66,7 +63,7 @@ class PrioritizedDQN(ValueBasedAlgorithm):
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     prioritized: bool = True
-    MLP, PEAK_LEARNING_RATE, RATE_HALF_LIFE = STEADY
+    RATE_HALF_LIFE = SHORT_HALF_LIFE
 
 
 @with_arguments
@@ -77,7 +74,7 @@ class C51(ValueBasedAlgorithm):
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     distributional: bool = True
-    MLP, PEAK_LEARNING_RATE, RATE_HALF_LIFE = STEADY
+    RATE_HALF_LIFE = SHORT_HALF_LIFE
 
 
 @with_arguments
@@ -88,4 +85,4 @@ class NoisyDQN(ValueBasedAlgorithm):
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     noisy: bool = True
-    MLP, PEAK_LEARNING_RATE, RATE_HALF_LIFE = STEADY
+    RATE_HALF_LIFE = SHORT_HALF_LIFE

@@ -27,6 +27,7 @@ class Retrace(ValueBasedAlgorithm):
     """
 
     n_steps: int = 8
+    target_update_interval: int = 100
     _: KW_ONLY
     retrace_lambda: float = 1.0
     trace: str = "retrace"

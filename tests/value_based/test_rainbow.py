@@ -1,4 +1,5 @@
 import itertools
+from copy import deepcopy
 
 import gymnasium as gym
 import numpy as np
@@ -75,6 +76,18 @@ def test_with_everything_off_an_update_is_sb3s(max_grad_norm):
             theirs.logger.name_to_value["train/loss"], rel=1e-4
         )
         assert_allclose(weights(ours), weights(theirs), atol=2e-5)
+
+
+def test_a_plain_networks_weights_act_the_same_in_the_default_one(tmp_path):
+    theirs, ours = DQN("MlpPolicy", Noise(), device="cpu"), quick("DoubleDQN", Noise()).learn(20)
+    observations, own = np.float32([[0.3, -1, 0.5]]), deepcopy(ours.policy.state_dict())
+    before, wanted = ours.q_values(observations), theirs.q_net(th.tensor(observations)).detach()
+    ours.policy.load_state_dict(theirs.policy.state_dict())
+    ours.save(tmp_path / "model")
+    for model in ours, type(ours).load(tmp_path / "model"), force_autograd(deepcopy(ours)):
+        assert_allclose(model.q_values(observations), wanted, atol=1e-6)
+    ours.policy.load_state_dict(own)
+    assert_array_equal(ours.q_values(observations), before)
 
 
 def test_a_full_rainbow_update_matches_the_papers_loss():

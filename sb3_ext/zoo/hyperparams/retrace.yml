@@ -12,19 +12,6 @@ atari:
   batch_size: 32
   target_update_interval: 8000
 
-CartPole-v1:
-  policy: MlpPolicy
-  n_timesteps: 25_000
-  policy_kwargs: "dict(net_arch=[128, 128])"
-  train_freq: 2
-  target_update_interval: 100
-  gamma: 0.993
-  double: true
-  dueling: true
-  prioritized: true
-  exploration_fraction: 0.2
-  exploration_final_eps: 0.1
-
 MountainCar-v0:
   policy: MlpPolicy
   n_timesteps: 60_000
@@ -53,18 +40,13 @@ Acrobot-v1:
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: 100_000
-  policy_kwargs: "dict(net_arch=[128, 128])"
+  policy_kwargs: "dict(net_arch=[128, 128], activation_fn=get_class_by_name('sb3_ext.NormalizedReLU'))"
   train_freq: 2
-  buffer_size: 30_000
-  target_update_interval: 100
-  gamma: 0.993
+  buffer_size: 50_000
+  learning_rate: lin_1e-3
+  gamma: 0.995
+  n_steps: 4
   double: true
   dueling: true
-  prioritized: true
-  exploration_fraction: 0.2
-  exploration_final_eps: 0.03
+  exploration_final_eps: 0.02
   target_epsilon: 0
-  auto_scale: false
-  huber_delta: 1
-  priority_beta: 0.4
-  learning_rate: lin_1.5e-3
