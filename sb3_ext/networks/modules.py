@@ -1,6 +1,7 @@
 """The torch modules that SB3 lacks."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch as th
