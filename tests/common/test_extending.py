@@ -312,6 +312,7 @@ ELSEWHERE += " line_search_shrinking_factor line_search_max_iter"
 BESIDE = {"exploration_final_eps": {"exploration_fraction": 0}, "tau": {"delta": 0.0}, "trust_region": {"delta": 0.0}}
 BESIDE |= {"exploration_fraction": {"learning_starts": 0}, "double": {"learning_rate": 0.1}}
 BESIDE |= {"exploration_initial_eps": {"exploration_fraction": 1}, "target_kl": {"n_epochs": 4, "learning_rate": 0.01}}
+BESIDE |= {"max_weight": {"n_epochs": 4}}
 
 
 @pytest.mark.parametrize("name", [name for name in DEEP if name in STEPPING or name in ("PPO", "A2C", "TRPO", "DQN")])
