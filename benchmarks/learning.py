@@ -1,8 +1,8 @@
 """Train on seeds that no setting was tuned on, and rewrite the tables in docs/results.md."""
 
 import argparse
+import os
 import statistics
-import time
 
 import torch
 from joblib import Parallel, delayed
@@ -16,11 +16,15 @@ TABLES = {"learning": learning_cases.CASES, "tuned": tuned_cases.CASES}
 CASES = learning_cases.CASES | tuned_cases.CASES
 
 
+def processor_seconds():
+    return sum(os.times()[:4])  # With those of A3C's workers.
+
+
 def run(case, seed):
     torch.set_num_threads(1)
-    start = time.perf_counter()
+    start = processor_seconds()
     outcome = CASES[case].score(seed)
-    score, seconds = outcome if isinstance(outcome, tuple) else (outcome, time.perf_counter() - start)
+    score, seconds = outcome if isinstance(outcome, tuple) else (outcome, processor_seconds() - start)
     return round(float(score), 1), seconds
 
 
