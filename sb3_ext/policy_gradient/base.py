@@ -254,9 +254,10 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         if self._log_interval and self._iteration % self._log_interval == 0:
             self.dump_logs(self._iteration)
-        if only_sets_scales and self.TWIN and self.num_timesteps >= self._total_timesteps:
+        if only_sets_scales and self.TWIN:
+            # As in SB3, every rollout is learned from. A new policy hardly heeds its inputs, so it is nearly the same.
             scaler.renew(self.gamma, self._value_layers())  # type: ignore[union-attr]
-            only_sets_scales = False  # As in SB3, even the shortest call learns.
+            only_sets_scales = False
         own_train = type(self).train is _OWN_TRAIN and "train" not in vars(self)
         if not is_sb3s and buffer.n_kept and (self.num_timesteps >= self._total_timesteps or not own_train):
             buffer.estimate()  # It may be read after the weights have changed.
