@@ -96,7 +96,7 @@ class ActorCritic(PolicyGradientAlgorithm):
     rms_prop_eps: float = 1e-5
     max_episode_steps: int = 10_000
 
-    LOG_INTERVAL = 100
+    LOG_INTERVAL, SPREADS_FIRST_LAYERS = 100, True
     BUILT_IN = *PolicyGradientAlgorithm.BUILT_IN, "use_rms_prop", "rms_prop_eps", "_learns_q"
     UNUSED_HOOKS = PolicyGradientAlgorithm.UNUSED_HOOKS | {"_apply_gradients": "train", "_fit_q": "extra_loss"}
     q_net = cast(Any, None)

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
@@ -28,7 +28,14 @@ from sb3_ext.common.checks import (
 from sb3_ext.common.extra_loss import NO_EXTRA_LOSS, NoExtraLoss, actor_extra_loss
 from sb3_ext.common.lazy import Recipes
 from sb3_ext.common.observations import select
-from sb3_ext.networks.actor_critic import critic_network, has_own_distribution, unmasked_class
+from sb3_ext.networks.actor_critic import (
+    MlpPolicy,
+    MultiInputPolicy,
+    critic_network,
+    has_own_distribution,
+    spread_first_layers,
+    unmasked_class,
+)
 from sb3_ext.networks.live import live
 from sb3_ext.networks.network import Network
 from sb3_ext.networks.stock import is_stock
@@ -72,6 +79,8 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
     UNUSED_HOOKS: ClassVar = {"_fill_buffer": "collect_rollouts"}
     #: The buffer's estimates that `_update` reads, so that a user's code may change them.
     EDITABLE: ClassVar[tuple[str, ...]] = "advantages", "returns"
+    #: For agents that take one small step a rollout.
+    SPREADS_FIRST_LAYERS: ClassVar[bool] = False
 
     def _sb3_arguments(self) -> dict[str, Any]:
         return {"n_steps": 1, "gamma": 0.99, "gae_lambda": 1.0, "ent_coef": 0.0, "vf_coef": 0.5}
@@ -113,6 +122,13 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         vars(self.rollout_buffer).update(discounts)
         self.policy_class = unmasked_class(self.policy_class)
         self.policy = self._make_policy(**gsde.policy_options(self))
+        is_flat = self.policy_class in (ActorCriticPolicy, MultiInputActorCriticPolicy, MlpPolicy, MultiInputPolicy)
+        if (
+            self.SPREADS_FIRST_LAYERS
+            and is_flat
+            and not self.policy_kwargs.keys() & {"ortho_init", "features_extractor_class"}
+        ):
+            spread_first_layers(self.policy)
         gsde.draw_noise(self)
         self._uses_sb3s_loop = False
         self._quota: EpisodeQuota | None = None

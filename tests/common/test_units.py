@@ -9,6 +9,7 @@ import torch as th
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
+import sb3_ext
 from helpers import DEEP, quick, randomize, weights
 from sb3_ext.networks.units import units_of
 from toy_envs import Table
@@ -106,3 +107,14 @@ def test_a_resumed_model_draws_new_numbers_unless_it_is_seeded_again(name):
     assert resumed(start)[1] == seen
     assert all(now != then for now, then in zip(resumed(second)[1], seen, strict=True))
     assert resumed(start, seed=5)[1][1] == resumed(second, seed=5)[1][1] != seen[1]
+
+
+@pytest.mark.parametrize("name", ["REINFORCE", "OffPolicyREINFORCE", "ActorCritic", "A3C"])
+def test_the_first_layer_starts_nonlinear_unless_the_user_chose_its_weights(name):
+    def first_layer(**options):
+        layer = getattr(sb3_ext, name)("MlpPolicy", "Pendulum-v1", seed=0, **options).policy.mlp_extractor.policy_net[0]
+        return layer.weight.square().sum(1).mean().item(), layer.bias.square().mean().item()
+
+    assert first_layer() == (pytest.approx(1), pytest.approx(1 / 3, abs=0.1))
+    for options in ({"auto_scale": False}, {"policy_kwargs": {"ortho_init": True}}):
+        assert first_layer(**options) == (pytest.approx(2 * 3 / 64), 0)
