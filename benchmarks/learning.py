@@ -33,8 +33,9 @@ def row(title, result):
     verdict = "" if case.target is None else f"≥ {case.target:g}" + ("" if median >= case.target else " **missed**")
     each = ", ".join(f"{score:g}" for score in result["scores"])
     if case.n_seeds == 20:
-        n_met = sum(score >= case.target for score in result["scores"])
-        each, verdict = f"{n_met} of 20 meet it", f"19 of 20 ≥ {case.target:g}" + ("" if n_met >= 19 else " **missed**")
+        low, n_seeds = [f"{score:g}" for score in result["scores"] if score < case.target], len(result["scores"])
+        each = f"{n_seeds - len(low)} of {n_seeds} meet it" + (f"; not {', '.join(low)}" if low else "")
+        verdict = f"19 of 20 ≥ {case.target:g}" + (" **missed**" if len(low) > 1 else "")
     return [
         title,
         f"{median:g}",
@@ -54,15 +55,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the cases whose title holds one of these")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=20, help="at most this many for a case")
     parser.add_argument("--report", action="store_true", help="run nothing, and rewrite the tables")
     options = parser.parse_args()
     chosen = [title for title in CASES if not options.words or any(word in title for word in options.words)]
     if options.report:
         return write_tables({})
-    runs = (delayed(run)(title, seed) for title in chosen for seed in range(CASES[title].n_seeds))
+    seeds = {title: range(min(CASES[title].n_seeds, options.seeds)) for title in chosen}
+    runs = (delayed(run)(title, seed) for title in chosen for seed in seeds[title])
     finished = Parallel(options.jobs, return_as="generator", batch_size=1)(runs)
     for title in chosen:
-        scores, seconds = zip(*(next(finished) for _ in range(CASES[title].n_seeds)), strict=True)
+        scores, seconds = zip(*(next(finished) for _ in seeds[title]), strict=True)
         result = {"scores": scores, "seconds": round(statistics.median(seconds), 1), "cpu": get_host_cpu_name()}
         print(" | ".join(row(title, result)), flush=True)
         write_tables({title: result})

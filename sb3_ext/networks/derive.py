@@ -167,7 +167,7 @@ class _Converter:
         if flat and kind is nn.LayerNorm and len(module.normalized_shape) == 1:
             return [numpy_layers.normalization(module.eps), numpy_layers.Affine(module, parameters)]
         if flat and kind is modules.NormalizedReLU:
-            return [numpy_layers.normalization()] * (not module.is_plain) + self._layers(nn.ReLU())
+            return [numpy_layers.NORMALIZATION] * (not module.is_plain) + self._layers(nn.ReLU())
         if flat and kind is modules.NoisyLinear and parameters is not None:
             return [numpy_layers.NoisyLinear(module, parameters)]
         if flat and kind is modules.Dueling:

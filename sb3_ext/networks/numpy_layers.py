@@ -221,7 +221,7 @@ def activation(module: nn.Module) -> Activation | None:
 
 
 @vectorized
-def _normalize_rows(inputs: np.ndarray, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
+def normalize_rows(inputs: np.ndarray, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
     """Each row with mean 0 and variance 1, and the gains that did that."""
     outputs, gains, width = np.empty_like(inputs), np.empty(len(inputs), np.float32), np.float32(inputs.shape[1])
     for row in range(len(inputs)):
@@ -240,7 +240,7 @@ def _normalize_rows(inputs: np.ndarray, epsilon: float) -> tuple[np.ndarray, np.
 @vectorized
 def _normalization_chain(inputs: np.ndarray, vector: np.ndarray, epsilon: float) -> np.ndarray:
     """Multiplies by the Jacobian, which is symmetric."""
-    (normal, gains), width = _normalize_rows(inputs, epsilon), np.float32(inputs.shape[1])
+    (normal, gains), width = normalize_rows(inputs, epsilon), np.float32(inputs.shape[1])
     for row in range(len(inputs)):
         total = along = np.float32(0)
         for column in range(inputs.shape[1]):
@@ -252,9 +252,13 @@ def _normalization_chain(inputs: np.ndarray, vector: np.ndarray, epsilon: float)
     return normal
 
 
-def normalization(epsilon: float = 1e-5) -> Activation:
+def normalization(epsilon: float) -> Activation:
     """A LayerNorm without its weights."""
-    return Activation(lambda x: _normalize_rows(x, epsilon)[0], lambda x, y, v: _normalization_chain(x, v, epsilon))
+    return Activation(lambda x: normalize_rows(x, epsilon)[0], lambda x, y, v: _normalization_chain(x, v, epsilon))
+
+
+EPSILON = 1e-5
+NORMALIZATION = normalization(EPSILON)
 
 
 class Affine(Weighted):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sb3_ext.networks.network import Network, Observations, Tape
-from sb3_ext.networks.numpy_layers import RELU, TANH, Layer, Linear
+from sb3_ext.networks.numpy_layers import EPSILON, NORMALIZATION, RELU, TANH, Layer, Linear, normalize_rows
 from sb3_ext.networks.parameters import ParameterVector
 from sb3_ext.ops.activations import tanh
 from sb3_ext.ops.jit import vectorized
@@ -19,10 +19,10 @@ _PLAIN, _RELU, _TANH = range(3)
 
 @vectorized
 def _run_dense(inputs: np.ndarray, values: np.ndarray, plan: np.ndarray, outputs: np.ndarray) -> None:
-    """:param plan: for each layer, where its weight and bias start in `values`, the weight's shape, the activation."""
+    """:param plan: for each layer, where its weight and bias start in `values`, the weight's shape, what follows."""
     for row in range(len(inputs)):
         features = inputs[row].copy()
-        for weight_start, bias_start, width, size, activation in plan:
+        for weight_start, bias_start, width, size, normalizes, activation in plan:
             if size != len(features):
                 raise ValueError("A linear layer's inputs are not as many as it was made for")
             results = np.empty(width, np.float32)
@@ -32,6 +32,8 @@ def _run_dense(inputs: np.ndarray, values: np.ndarray, plan: np.ndarray, outputs
                 for column in range(size):
                     total += weights[unit, column] * features[column]
                 results[unit] = total
+            if normalizes:
+                results = normalize_rows(results.reshape(1, width), EPSILON)[0][0]
             for unit in range(width if activation == _TANH else 0):
                 results[unit] = tanh(results[unit])
             for unit in range(width if activation == _RELU else 0):
@@ -46,8 +48,9 @@ def _dense_plan(layers: list[Layer]) -> tuple[np.ndarray, list[Layer]]:
     plan, rest = [], list(layers)
     while rest and isinstance(rest[0], Linear) and hasattr(rest[0], "weight_span"):
         layer: Any = rest.pop(0)
+        rest = rest[(normalizes := rest[:1] == [NORMALIZATION]) :]
         activation = {id(RELU): _RELU, id(TANH): _TANH}.get(id(rest[0]) if rest else 0, _PLAIN)
-        plan.append((layer.weight_span.start, layer.bias_span.start, *layer.weight.shape, activation))
+        plan.append((layer.weight_span.start, layer.bias_span.start, *layer.weight.shape, normalizes, activation))
         rest = rest[activation != _PLAIN :]
     return np.array(plan, np.int64), rest
 

@@ -81,6 +81,8 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
     EDITABLE: ClassVar[tuple[str, ...]] = "advantages", "returns"
     #: For agents that take one small step a rollout.
     SPREADS_FIRST_LAYERS: ClassVar[bool] = False
+    #: Such an agent does not learn from the rollout that first sets the scales, and plays another in its place.
+    IS_UNBIASED: ClassVar[bool] = False
 
     def _sb3_arguments(self) -> dict[str, Any]:
         return {"n_steps": 1, "gamma": 0.99, "gae_lambda": 1.0, "ent_coef": 0.0, "vf_coef": 0.5}
@@ -256,7 +258,7 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         return True
 
     def _advance(self, callback: BaseCallback) -> bool:
-        """The scales stay fixed while a rollout is collected and learned from, so the first rollout only sets them."""
+        """The scales stay fixed while a rollout is collected and learned from, except that the first one sets them."""
         assert self.env is not None
         scaler = self._scaler
         only_sets_scales = scaler is not None and scaler.is_blank
@@ -270,8 +272,8 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         if self._log_interval and self._iteration % self._log_interval == 0:
             self.dump_logs(self._iteration)
-        if only_sets_scales and self.TWIN:
-            # As in SB3, every rollout is learned from. A new policy hardly heeds its inputs, so it is nearly the same.
+        if only_sets_scales and not self.IS_UNBIASED:
+            # A new policy hardly heeds its inputs, so it is nearly the one that acted.
             scaler.renew(self.gamma, self._value_layers())  # type: ignore[union-attr]
             only_sets_scales = False
         own_train = type(self).train is _OWN_TRAIN and "train" not in vars(self)
@@ -283,7 +285,7 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
             self._count_updates(1)
         if scaler is not None and (scaler.is_due or only_sets_scales):
             scaler.renew(self.gamma, self._value_layers())
-        return True
+        return self._advance(callback) if only_sets_scales and self.num_timesteps >= self._total_timesteps else True
 
     # Updating
 

@@ -42,7 +42,7 @@ class REINFORCE(PolicyGradientAlgorithm):
     max_episode_steps: int = 10_000
 
     BUILT_IN = *PolicyGradientAlgorithm.BUILT_IN, "learn_std"
-    EDITABLE, SPREADS_FIRST_LAYERS = (), True
+    EDITABLE, SPREADS_FIRST_LAYERS, IS_UNBIASED = (), True, True
     UNUSED_HOOKS: ClassVar = PolicyGradientAlgorithm.UNUSED_HOOKS | dict.fromkeys(
         ["_rewards", "_weights", "_fit_baseline", "_ascend", "_episode_gradients", "_step_baselines"], "train"
     )

@@ -118,3 +118,10 @@ def test_the_first_layer_starts_nonlinear_unless_the_user_chose_its_weights(name
     assert first_layer() == (pytest.approx(1), pytest.approx(1 / 3, abs=0.1))
     for options in ({"auto_scale": False}, {"policy_kwargs": {"ortho_init": True}}):
         assert first_layer(**options) == (pytest.approx(2 * 3 / 64), 0)
+
+
+@pytest.mark.parametrize("name", ["REINFORCE", "OffPolicyREINFORCE", "ActorCritic", "NPG", "LagrangianPG", "PPO"])
+def test_the_shortest_call_learns(name):
+    model = quick(name, "CartPole-v1")
+    before = model.policy.action_net.weight.clone()
+    assert not model.learn(1).policy.action_net.weight.equal(before)

@@ -108,8 +108,8 @@ def test_one_episode_of_one_step_gives_a_finite_update(baseline):
 
 def rollouts(model, steps):
     seen, update = [], model._update
-    model._update = lambda rollout: (seen.append(rollout), update(rollout))
     model.learn(1)  # The first batch only sets the scales.
+    model._update = lambda rollout: (seen.append(rollout), update(rollout))
     model.learn(steps)
     return seen
 
