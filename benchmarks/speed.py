@@ -25,7 +25,7 @@ LONG_RUN = 8.0
 #: The chart's rows. A comparison goes into the first whose pattern its title holds.
 KINDS = {
     "Policy gradient, training": r"REINFORCE|NPG|LagrangianPG|ActorCritic|ACER|A3C, 1|^(Wide: )?(PPO|A2C|TRPO)",
-    "DQN family, training": r"^(Wide: )?(Rainbow|Retrace|DQfD|DQN)",
+    "DQN family, training": r"^(Wide: )?(Rainbow|Retrace|DQfD|DQN|DoubleDQN)",
     "A3C, two workers against one": r"^A3C",
     "Learning from a log": r"^(BC|OfflineDQN)",
     "predict": r"`predict`",
@@ -33,7 +33,6 @@ KINDS = {
     "Planning": r"^Planning",
     "Tabular learning": r"Q-learning|SARSA|DynaMaze",
     "Importing, saving and loading": r"import and|save and load",
-    "Other": r"",
 }
 
 

@@ -565,7 +565,8 @@ class Agent(BaseAlgorithm):
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
         # torch's optimizers keep the tensors that they are given, which may be another model's live state.
-        given = deepcopy(load_path_or_dict) if isinstance(load_path_or_dict, dict) else load_path_or_dict
+        if isinstance(given := load_path_or_dict, dict):
+            given = {name: deepcopy(state) if "param_groups" in state else state for name, state in given.items()}
         super().set_parameters(given, exact_match, self.device if device == "auto" else device)
 
     def set_random_seed(self, seed: int | None = None) -> None:
