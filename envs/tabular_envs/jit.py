@@ -44,9 +44,8 @@ def _stand_in(value: Any) -> Any:
 class _Locations(caching.CompileResultCacheImpl):
     """`NUMBA_CACHE_DIR`, then `__pycache__`, then the user's cache folder, which without a home would be `./~`."""
 
-    _locator_classes = [caching.UserProvidedCacheLocator, caching.InTreeCacheLocator]  # noqa: RUF012
-    if os.path.expanduser("~") != "~":
-        _locator_classes.append(caching.UserWideCacheLocator)
+    # By place, since Numba has renamed these classes.
+    _locator_classes = caching.CacheImpl._locator_classes[: 2 if os.path.expanduser("~") == "~" else 3]
 
 
 class _Store(caching.FunctionCache):
