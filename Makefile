@@ -21,8 +21,8 @@ docs: $(VENV)/.dev
 
 # Laid over the usual environment. RL Zoo needs the newest SB3, so its tests are left out.
 oldest: $(VENV)/.dev
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest --requirement constraints-oldest.txt
-	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest --numprocesses 2 --ignore tests/zoo
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest/site-packages --requirement constraints-oldest.txt
+	PYTHONPATH=$(abspath $(VENV))/oldest/site-packages $(BIN)/pytest --numprocesses 2 --ignore tests/zoo
 
 package: $(VENV)/.dev
 	$(BIN)/python tests/installed.py

@@ -44,7 +44,9 @@ CURVE_SHARES = (0.025, 0.05, 0.1, 0.15, 0.22, 0.3, 0.4, 0.55, 0.75)
 def applies(agent, task):
     space = task.env.action_space
     if agent.startswith("SB3-DQN"):
-        return isinstance(space, spaces.Discrete) and not task.masked
+        # SB3's replay fails on Discrete observations under VecNormalize.
+        fails = "VecNormalize" in agent and isinstance(task.env.observation_space, spaces.Discrete)
+        return isinstance(space, spaces.Discrete) and not task.masked and not fails
     if agent in VALUE_BASED:
         return isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
     return agent != "ACER" or isinstance(space, spaces.Discrete)

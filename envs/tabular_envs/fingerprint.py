@@ -91,7 +91,7 @@ class Fingerprints:
         yield type(value).__name__
         if type(value) in (str, bytes):
             yield value
-        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        elif type(value) is np.ndarray and not value.dtype.hasobject:
             yield from (f"{value.dtype.descr}{value.shape}", value.tobytes())
         elif type(value) in (set, frozenset):
             yield from sorted(map(self.of, value))
@@ -120,9 +120,10 @@ class Fingerprints:
             return value.__code__, value.__defaults__, value.__kwdefaults__, list(self._read_by(value))
         if isinstance(value, type):
             # A class made by `exec` or `type(name, bases, body)` claims a module that does not hold it.
-            held = getattr(sys.modules.get(value.__module__), value.__name__, None) is value
-            if (held or not value.__flags__ & HEAP_TYPE) and (release := self._release_of(value.__module__)):
-                return value.__module__, value.__qualname__, release
+            module = getattr(value, "__module__", "builtins")  # An extension's class may name none.
+            held = getattr(sys.modules.get(module), value.__name__, None) is value
+            if (held or not value.__flags__ & HEAP_TYPE) and (release := self._release_of(module)):
+                return module, value.__qualname__, release
             body = {name: part for name, part in vars(value).items() if name not in BOOKKEEPING}
             return value.__qualname__, value.__bases__, body
         if isinstance(value, property):

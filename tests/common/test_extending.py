@@ -52,7 +52,8 @@ def outputs_term(batch):
 @pytest.mark.parametrize("name", STEPPING)
 def test_a_term_on_the_outputs_steers_the_policy_and_a_zero_term_changes_nothing(name):
     rate = {"learning_rate": 0.01} | {"NPG": {"target_kl": 0.03}, "OffPolicyREINFORCE": {"n_episodes": 2}}.get(name, {})
-    model = subclass(name, options=rate, extra_loss=lambda _, batch: 1000 * outputs_term(batch)).learn(400)
+    model = subclass(name, options=rate, extra_loss=lambda _, batch: 1000 * outputs_term(batch))
+    model.learn(120 if name == "NPG" else 400)  # Steps of a fixed KL would wander off again once the policy is there.
     assert (model.predict(np.random.uniform(-1, 1, (50, 3)), deterministic=True)[0] == 0).mean() > 0.9
     idle = subclass(name, extra_loss=lambda _, batch: 0 * outputs_term(batch)).learn(40)
     assert_allclose(weights(idle), weights(subclass(name).learn(40)), atol=1e-6)
@@ -192,6 +193,8 @@ def test_train_and_callbacks_get_what_sb3_gives():
 
     def train(self):
         buffer, steps = self.rollout_buffer, seen[-16:]
+        if len(seen) == 16:  # The first rollout was played before there were scales.
+            return
         (batch,) = buffer.get()
         values, log_probs, _ = self.policy.evaluate_actions(batch.observations, batch.actions)
         assert_allclose(batch.old_values, values.detach()[:, 0], atol=1e-4, rtol=1e-4)
