@@ -141,7 +141,11 @@ loops = [make(int(factor)) for factor in sys.argv[1:]]
 print([loop(3) for loop in loops * 2], sum(len(loop.stats.cache_hits) for loop in loops))
 """
     results = [in_a_new_process(code, tmp_path, *factors) for factors in ("2", "3", "23")]
-    assert results == ["[8, 8] 0", "[27, 27] 0", "[8, 27, 8, 27] 2"]
+    cached = "[8, 27, 8, 27] 2"
+    # Earlier versions of Numba may compile these recursive closures anew.
+    last = [cached] if numba.version_info.short >= (0, 68) else [cached, "[8, 27, 8, 27] 0"]
+    assert results[:2] == ["[8, 8] 0", "[27, 27] 0"]
+    assert results[2] in last
 
 
 def test_nothing_needs_to_be_writable(tmp_path):
