@@ -125,3 +125,13 @@ def test_the_shortest_call_learns(name):
     model = quick(name, "CartPole-v1")
     before = model.policy.action_net.weight.clone()
     assert not model.learn(1).policy.action_net.weight.equal(before)
+
+
+@pytest.mark.parametrize("name", ["Retrace", "DuelingDQN"])
+@pytest.mark.parametrize("n_rows", [1, 4, 100])
+def test_normalized_layers_give_torchs_values_in_batches_of_any_size(name, n_rows):
+    """A few rows go through one compiled call, and many go layer by layer."""
+    model = getattr(sb3_ext, name)("MlpPolicy", "Acrobot-v1", learning_starts=20, seed=0, device="cpu").learn(40)
+    assert any(type(module) is sb3_ext.NormalizedReLU for module in model.q_net.modules())
+    observations = np.random.default_rng(0).normal(size=(n_rows, 6)).astype(np.float32)
+    assert_allclose(model.q_values(observations), model.q_net(th.tensor(observations)).detach(), rtol=1e-4, atol=1e-4)
