@@ -14,7 +14,7 @@ def demonstrations(env_id, noise=0.0, seed=0, n_episodes=10):
         if rng.random() < noise:
             return rng.integers(env.action_space.n)
         if env_id == "CartPole-v1":
-            return int(state[2] + state[3] > 0)
+            return int(np.dot(state, (0.1, 0.5, 10, 2)) > 0)
         if env_id == "MountainCar-v0":
             return 2 if state[1] > 0 else 0
         return gym.envs.box2d.lunar_lander.heuristic(env, state)

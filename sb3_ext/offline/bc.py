@@ -18,6 +18,7 @@ from sb3_ext.common.arguments import Given, with_arguments
 from sb3_ext.common.checks import check_count, check_number, check_schedule
 from sb3_ext.common.extra_loss import NO_EXTRA_LOSS, actor_extra_loss
 from sb3_ext.common.observations import select
+from sb3_ext.common.schedules import FallingRate
 from sb3_ext.data import feeding
 from sb3_ext.data.demonstrations import as_demonstrations
 from sb3_ext.data.transitions import Transitions
@@ -29,6 +30,9 @@ from sb3_ext.offline.handover import check_spaces, copy_actor, fit_critic
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
 _CHUNK = 1024
+#: At a steady rate a network soon learns a demonstrator's slips by heart. So the default rate's half-life is this many
+#: passes over the steps, of at least that many samples.
+HALF_LIFE, SHORTEST_PASS = 10, 3000
 
 
 @with_arguments
@@ -37,6 +41,7 @@ class BC(Agent):
 
     Callbacks count a step for every `n_envs` samples, and `log_interval` counts updates.
 
+    :param learning_rate: a number or a schedule. None is 3e-3, which with `auto_scale` falls with each pass.
     :param batch_size: samples in an update.
     :param demonstrations: a `Demonstrations`, or what `Demonstrations.load` takes. They are saved with the model.
     :param held_out: the share of the steps, from the end, that is kept for `held_out_loss`.
@@ -48,7 +53,7 @@ class BC(Agent):
     __slots__ = "_order", "_split"
 
     policy: Given[str | type[ActorCriticPolicy], ActorCriticPolicy]
-    learning_rate: float | Schedule = 3e-3
+    learning_rate: Given[float | Schedule | None, Any] = None  # type: ignore[assignment]
     batch_size: int = 64
     _: KW_ONLY
     demonstrations: Any = None
@@ -67,7 +72,8 @@ class BC(Agent):
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
-        check_schedule("learning_rate", self.learning_rate)
+        if self.learning_rate is not None:
+            check_schedule("learning_rate", self.learning_rate)
         check_count("batch_size", self.batch_size)
         check_number("held_out", self.held_out, 0, 0.5)
         check_number("ent_coef", self.ent_coef, 0)
@@ -76,6 +82,9 @@ class BC(Agent):
         super()._check_overrides()
         self._actor.check_nothing_is_bypassed()
         self._split = self._data()
+
+    def _default_learning_rate(self) -> Any:
+        return FallingRate(3e-3, HALF_LIFE) if self.auto_scale else 3e-3
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -168,6 +177,7 @@ class BC(Agent):
         self._update_current_progress_remaining(self.num_timesteps + size, self._total_timesteps)
         self._update_learning_rate(self.policy.optimizer)
         self._update(*self._samples(data, rows))
+        self._count_updates(size / max(n_training, SHORTEST_PASS))
         return feeding.count_samples(self, size, callback)
 
     def warm_start(

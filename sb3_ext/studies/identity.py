@@ -50,7 +50,8 @@ def _release(package: str) -> str | None:
     with suppress(ValueError, ImportError):
         if package != "__main__" and (spec := find_spec(package)):
             path = Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
-            if {"site-packages", "dist-packages"} & set(path.parts):
+            records = (found for folder in path.parents[:2] for found in folder.glob(f"{package}-*.dist-info"))
+            if {"site-packages", "dist-packages"} & set(path.parts) or any(records):
                 return _installed(package)
             if spec.origin in ("built-in", "frozen") or path.is_relative_to(sysconfig.get_path("stdlib")):
                 return str(sys.version_info[:2])

@@ -50,6 +50,8 @@ EXPLORATION_STEPS, IMAGE_EXPLORATION_STEPS = 8000, 250_000
 #: Noisy targets need small steps, and others gain from large ones. So an update counts in full toward the default
 #: rate's half-life only if its mean squared TD error is about this large.
 NOISY_ERROR = 8.0
+#: Normalizing takes two degrees of freedom from a layer, which a narrower one cannot spare.
+NARROWEST_NORMALIZED = 16
 
 
 @with_arguments
@@ -129,7 +131,7 @@ class ValueBasedAlgorithm(Agent, DQN):
     KEEPS_EVERY_STEP: ClassVar[bool] = False
     #: Whether the loss reads more of a step than SB3's buffers give.
     NEEDS_WINDOWS: ClassVar[bool] = False
-    #: The defaults of the learning rate, and of a policy without convolutions whose layers the user leaves to us.
+    #: The defaults of the learning rate, and of a policy without convolutions.
     PEAK_LEARNING_RATE: ClassVar[float] = 1e-3
     RATE_HALF_LIFE: ClassVar[float] = 4000
     MLP: ClassVar[dict[str, Any]] = {"activation_fn": NormalizedReLU}
@@ -219,9 +221,11 @@ class ValueBasedAlgorithm(Agent, DQN):
     def _default_policy_kwargs(self) -> dict[str, Any]:
         flat: list[Any] = [MlpPolicy, MultiInputPolicy, DQNPolicy]
         is_flat = any(self.policy_class.__init__ is kind.__init__ for kind in flat)
-        # Normalized layers bound what a network extrapolates, and one-hot inputs leave nothing to extrapolate to.
+        # Over standardized features, plain ReLUs give a new state an extreme value. Where rewards are negative, the
+        # agent then shuns it. One-hot inputs leave nothing to extrapolate to.
         has_numbers = self.auto_scale and any(isinstance(part, spaces.Box) for part in self._observation_parts)
-        return dict(self.MLP) if is_flat and has_numbers and "net_arch" not in self.policy_kwargs else {}
+        is_wide = all(width >= NARROWEST_NORMALIZED for width in self.policy_kwargs.get("net_arch") or ())
+        return dict(self.MLP) if is_flat and has_numbers and is_wide else {}
 
     def _atoms(self) -> np.ndarray:
         if self.v_min is None or self.v_max is None:

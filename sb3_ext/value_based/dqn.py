@@ -20,4 +20,4 @@ class DQN(ValueBasedAlgorithm):
     exploration_initial_eps: float = 1.0
     exploration_final_eps: float = 0.05
 
-    TWIN, MLP = sb3.DQN, {}
+    TWIN = sb3.DQN

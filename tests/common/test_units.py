@@ -135,3 +135,16 @@ def test_normalized_layers_give_torchs_values_in_batches_of_any_size(name, n_row
     assert any(type(module) is sb3_ext.NormalizedReLU for module in model.q_net.modules())
     observations = np.random.default_rng(0).normal(size=(n_rows, 6)).astype(np.float32)
     assert_allclose(model.q_values(observations), model.q_net(th.tensor(observations)).detach(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["DQN", "Retrace"])
+def test_a_q_network_of_the_users_size_does_not_extrapolate(name):
+    def growth(**policy_kwargs):
+        model = getattr(sb3_ext, name)("MlpPolicy", "Acrobot-v1", policy_kwargs=policy_kwargs, seed=0, device="cpu")
+        near, far = np.abs(model.q_values(np.float32([[10] * 6, [1000] * 6]))).max(1)
+        return far / near
+
+    assert growth() < 2
+    assert growth(net_arch=[256, 256]) < 2
+    assert growth(net_arch=[256, 256], activation_fn=th.nn.ReLU) > 20
+    assert growth(net_arch=[4]) > 20

@@ -72,7 +72,7 @@ def cart():
 @pytest.fixture(scope="module")
 def cloned():
     demonstrations = Demonstrations.collect(lambda state: int(state[2] + state[3] > 0), cart(), 10)
-    return BC("MlpPolicy", cart(), demonstrations=demonstrations, seed=0).learn(30_000)
+    return BC("MlpPolicy", cart(), demonstrations=demonstrations, seed=0).learn(100_000)
 
 
 @pytest.mark.parametrize("agent", [PPO, A2C, NPG, REINFORCE, ActorCritic])
@@ -277,3 +277,17 @@ def test_td3_keeps_near_the_clone_while_it_is_guarded(monkeypatch):
         clone.warm_start(model, critic_steps=0, guarded_updates=guarded_updates).learn(80)
         drifts.append(np.abs(model.predict(states)[0] - clone.predict(states, deterministic=True)[0]).mean())
     assert drifts[0] < drifts[1] / 2
+
+
+def test_the_default_rate_keeps_a_clone_from_learning_slips_by_heart():
+    rng = np.random.default_rng(0)
+    states = rng.normal(size=(3001, 8)).astype(np.float32)
+    actions = np.where(rng.random(3000) < 0.3, rng.integers(2, size=3000), states[:-1, 0] > 0)
+    slipping = Demonstrations.from_episodes(
+        [{"observations": states, "actions": actions, "terminations": np.arange(3000) == 2999}]
+    )
+    falling, steady = (
+        BC("MlpPolicy", None, rate, demonstrations=slipping, seed=0).learn(200_000).held_out_loss()
+        for rate in (None, 3e-3)
+    )
+    assert falling < np.log(2) < steady

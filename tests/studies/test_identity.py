@@ -11,7 +11,7 @@ import torch as th
 from joblib.externals.loky import get_reusable_executor
 
 from sb3_ext import QLearning, compare
-from sb3_ext.studies.identity import identity
+from sb3_ext.studies.identity import _release, identity
 from sb3_ext.studies.workers import _retire_outdated_workers
 
 SHORT = {"n_evaluations": 1, "n_eval_episodes": 1, "n_jobs": 1, "progress_bar": False}
@@ -136,6 +136,17 @@ def test_a_new_version_or_an_edited_map_is_run_anew(tmp_path, monkeypatch):
     before = identity(QLearning)
     monkeypatch.setattr(metadata, "version", lambda _: "99.0")
     assert identity(QLearning) != before
+
+
+def test_a_package_is_a_library_wherever_pip_put_it(tmp_path, monkeypatch):
+    for name in ("targeted", "handmade"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").touch()
+    (record := tmp_path / "targeted-1.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: targeted\nVersion: 1.0")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert _release("targeted") is not None
+    assert _release("handmade") is None
 
 
 def test_what_the_runs_themselves_change_is_no_edit(tmp_path):

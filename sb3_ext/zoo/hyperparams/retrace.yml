@@ -40,7 +40,7 @@ Acrobot-v1:
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: 100_000
-  policy_kwargs: "dict(net_arch=[128, 128], activation_fn=get_class_by_name('sb3_ext.NormalizedReLU'))"
+  policy_kwargs: "dict(net_arch=[128, 128])"
   train_freq: 2
   buffer_size: 50_000
   learning_rate: lin_1e-3
