@@ -74,7 +74,7 @@ class ValueBasedAlgorithm(Agent, DQN):
     :param n_steps: length of the replayed windows.
     :param target_update_interval: steps between syncs of the target network.
     :param exploration_fraction: the share of a run over which ε falls. None goes by the steps taken.
-    :param exploration_initial_eps: None is 1, or with `noisy` the final ε. `Rainbow`'s default falls from 1 to 0.
+    :param exploration_initial_eps: None is 1; but with `noisy`, the final ε if you gave one.
     :param exploration_final_eps: None is 0.05, or 0 with `noisy`.
     :param double: the online network picks the next action, and the target network values it.
     :param dueling: Q = V + A − mean(A).
@@ -137,6 +137,8 @@ class ValueBasedAlgorithm(Agent, DQN):
     MLP: ClassVar[dict[str, Any]] = {"activation_fn": NormalizedReLU}
     #: What an update without error counts for in that half-life. None counts every update as one.
     QUIET_PACE: ClassVar[float | None] = 0.15
+    #: The least that one counts for while episodes get full marks, so that a later slip does not bring back large steps.
+    RESTING_PACE: ClassVar[float] = 0
 
     _advance, _on_env_reset, _step_locals = off_policy.advance, off_policy.on_env_reset, off_policy.step_locals
     _store_step, _check_final, collect_rollouts = (
@@ -156,8 +158,8 @@ class ValueBasedAlgorithm(Agent, DQN):
     def _check_arguments(self) -> None:
         super()._check_arguments()
         off_policy.check_arguments(self)
-        # Noise on a distribution's logits is weak, and alone may leave an action untried for good.
-        steady = self.noisy and not (self.distributional and self.exploration_final_eps is None)
+        # Noise alone may leave an action untried for good.
+        steady = self.noisy and self.exploration_final_eps is not None
         if self.exploration_final_eps is None:
             self.exploration_final_eps = 0.0 if self.noisy else 0.05
         if self.exploration_initial_eps is None:
@@ -404,7 +406,8 @@ class ValueBasedAlgorithm(Agent, DQN):
         losses, gradient, priorities = self._loss(tape.outputs, windows, targets, weights)
         if self.QUIET_PACE and self.auto_scale and type(self.learning_rate) is FallingRate:
             noise = np.square(self._head.value_errors(gradient)).dot(weights)
-            self._count_updates(min(self.QUIET_PACE + float(noise) / NOISY_ERROR, 1) - 1)
+            pace = min(self.QUIET_PACE + float(noise) / NOISY_ERROR, 1)
+            self._count_updates(max(pace, self.RESTING_PACE * self.learning_rate._is_resting) - 1)
         gradient *= weights.astype(np.float32)[:, None]
         extra = self._extra(online, tape.outputs, windows) if self._has_extra_loss else NO_EXTRA_LOSS
         tape.backward(extra.joined("q_values", gradient))

@@ -8,7 +8,7 @@ from sb3_ext.value_based.base import ValueBasedAlgorithm
 
 SWITCHES = ("double", "dueling", "prioritized", "distributional", "noisy")
 #: A one-step target carries a reward back one step at each sync, and is unsteady on old data or at a lasting high rate.
-QUICK_SYNC, SHORT_MEMORY, SHORT_HALF_LIFE = 100, 20_000, 2000
+QUICK_SYNC, SHORT_MEMORY, SHORT_HALF_LIFE, QUICK_SETTLING = 100, 20_000, 2000, 4
 
 
 @with_arguments
@@ -41,7 +41,7 @@ class DoubleDQN(ValueBasedAlgorithm):
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     double: bool = True
-    RATE_HALF_LIFE = SHORT_HALF_LIFE
+    RATE_HALF_LIFE, RESTING_PACE = SHORT_HALF_LIFE, QUICK_SETTLING
 
 
 @with_arguments
@@ -52,7 +52,7 @@ class DuelingDQN(ValueBasedAlgorithm):
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     dueling: bool = True
-    RATE_HALF_LIFE = SHORT_HALF_LIFE
+    RATE_HALF_LIFE, RESTING_PACE = SHORT_HALF_LIFE, QUICK_SETTLING
 
 
 @with_arguments
@@ -63,7 +63,7 @@ class PrioritizedDQN(ValueBasedAlgorithm):
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     prioritized: bool = True
-    RATE_HALF_LIFE = SHORT_HALF_LIFE
+    RATE_HALF_LIFE, RESTING_PACE = SHORT_HALF_LIFE, QUICK_SETTLING
 
 
 @with_arguments
@@ -74,7 +74,7 @@ class C51(ValueBasedAlgorithm):
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     distributional: bool = True
-    RATE_HALF_LIFE = SHORT_HALF_LIFE
+    RATE_HALF_LIFE, RESTING_PACE = SHORT_HALF_LIFE, QUICK_SETTLING
 
 
 @with_arguments
@@ -85,4 +85,4 @@ class NoisyDQN(ValueBasedAlgorithm):
     target_update_interval: int = QUICK_SYNC
     _: KW_ONLY
     noisy: bool = True
-    RATE_HALF_LIFE = SHORT_HALF_LIFE
+    RATE_HALF_LIFE, RESTING_PACE = SHORT_HALF_LIFE, QUICK_SETTLING

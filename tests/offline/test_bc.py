@@ -283,8 +283,9 @@ def test_the_default_rate_keeps_a_clone_from_learning_slips_by_heart():
     rng = np.random.default_rng(0)
     states = rng.normal(size=(3001, 8)).astype(np.float32)
     actions = np.where(rng.random(3000) < 0.3, rng.integers(2, size=3000), states[:-1, 0] > 0)
+    last = np.arange(3000) == 2999
     slipping = Demonstrations.from_episodes(
-        [{"observations": states, "actions": actions, "terminations": np.arange(3000) == 2999}]
+        [{"observations": states, "actions": actions, "terminations": last, "truncations": last & False}]
     )
     falling, steady = (
         BC("MlpPolicy", None, rate, demonstrations=slipping, seed=0).learn(200_000).held_out_loss()
