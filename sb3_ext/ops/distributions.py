@@ -1,5 +1,6 @@
 """Action distributions, as functions of a network's `[N, K]` outputs, with their derivatives in those outputs."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -32,7 +33,9 @@ def _less_greatest(rows: np.ndarray) -> np.ndarray:
 def _normalize(weights: np.ndarray, logs: np.ndarray | None) -> None:
     """Make each row of `weights` sum to 1 or, given their `logs`, make those the logs of such a row."""
     for row in range(weights.shape[0]):
-        total = weights[row].sum()
+        total = weights[row, 0]
+        for column in range(1, weights.shape[1]):
+            total += weights[row, column]
         if logs is None:
             for column in range(weights.shape[1]):
                 weights[row, column] /= total
@@ -59,7 +62,10 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 @compiled
 def _draw_from_logits(logits: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
-    weights = np.exp(_less_greatest(logits))
+    weights = _less_greatest(logits)
+    for row in range(weights.shape[0]):
+        for column in range(weights.shape[1]):
+            weights[row, column] = math.exp(weights[row, column])
     _normalize(weights, None)
     return draw(weights, uniforms)[0]
 

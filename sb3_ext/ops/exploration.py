@@ -8,8 +8,9 @@ from sb3_ext.ops.jit import compiled
 @compiled
 def greedy(q_values: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
     """The first best legal action of each row."""
-    actions = np.full(len(q_values), -1)
+    actions = np.empty(len(q_values), np.int64)
     for row in range(len(q_values)):
+        actions[row] = -1
         for action in range(q_values.shape[1]):
             legal = masks is None or masks[row, action]
             if legal and (actions[row] < 0 or q_values[row, action] > q_values[row, actions[row]]):
@@ -20,11 +21,13 @@ def greedy(q_values: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
 @compiled
 def epsilon_greedy_probabilities(q_values: np.ndarray, masks: np.ndarray | None, epsilon: float) -> np.ndarray:
     """ε spread evenly over the legal actions, and the rest on the greedy one."""
-    probabilities = np.ones(q_values.shape) if masks is None else masks.astype(np.float64)
+    probabilities = np.empty(q_values.shape)
     for row, action in enumerate(greedy(q_values, masks)):
-        share = epsilon / probabilities[row].sum()
+        n_legal = 0
         for other in range(q_values.shape[1]):
-            probabilities[row, other] *= share
+            n_legal += masks is None or masks[row, other]
+        for other in range(q_values.shape[1]):
+            probabilities[row, other] = epsilon / n_legal if masks is None or masks[row, other] else 0.0
         probabilities[row, action] += 1 - epsilon
     return probabilities
 
@@ -32,10 +35,9 @@ def epsilon_greedy_probabilities(q_values: np.ndarray, masks: np.ndarray | None,
 @compiled
 def draw(probabilities: np.ndarray, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """One action a row, by one number in [0, 1) a row, and the probability that each had."""
-    actions = np.zeros(len(uniforms), np.int64)
-    chances = np.zeros(len(uniforms))
+    actions, chances = np.empty(len(uniforms), np.int64), np.empty(len(uniforms))
     for row in range(len(uniforms)):
-        left = uniforms[row]
+        left, actions[row], chances[row] = uniforms[row], 0, 0.0
         for action in range(probabilities.shape[1]):
             if probabilities[row, action] > 0 and left >= 0:
                 actions[row], chances[row] = action, probabilities[row, action]

@@ -8,17 +8,14 @@ from sb3_ext.ops.jit import compiled, vectorized
 LARGEST_SEEN = 5.0
 
 
-@compiled
 def merge_moments(moments: np.ndarray, count: float, rows: np.ndarray) -> None:
     """Update the `[4, F]` mean, deviation, least and greatest of `count` rows by `[N, F]` more (Chan et al. 1979)."""
-    share = len(rows) / (count + len(rows))
-    for feature in range(rows.shape[1]):
-        column = rows[:, feature].astype(np.float64)
-        mean, deviation, least, greatest = moments[:, feature].astype(np.float64)
-        shift = column.mean() - mean
-        variance = (1 - share) * (deviation**2 + share * shift**2) + share * column.var()
-        moments[0, feature], moments[1, feature] = mean + share * shift, np.sqrt(variance)
-        moments[2, feature], moments[3, feature] = min(least, column.min()), max(greatest, column.max())
+    share, columns = len(rows) / (count + len(rows)), rows.T.astype(np.float64, order="C")
+    mean, deviation, least, greatest = moments.astype(np.float64)
+    shift = columns.mean(1) - mean
+    variance = (1 - share) * (deviation**2 + share * shift**2) + share * columns.var(1)
+    moments[:2] = mean + share * shift, np.sqrt(variance)
+    moments[2:] = np.minimum(least, columns.min(1)), np.maximum(greatest, columns.max(1))
 
 
 def feature_gains(moments: np.ndarray) -> np.ndarray:
