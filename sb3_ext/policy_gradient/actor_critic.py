@@ -57,9 +57,9 @@ def n_step_update(agent: Any, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]
     return tape.outputs, advantages
 
 
-def fill_in_ent_coef(agent: Any) -> None:
+def fill_in_ent_coef(agent: Any, discrete: float = 0.01) -> None:
     if agent.ent_coef is None:
-        agent.ent_coef = 0.0 if isinstance(agent.action_space, spaces.Box) else 0.01
+        agent.ent_coef = 0.0 if isinstance(agent.action_space, spaces.Box) else discrete
 
 
 def rms_prop_kwargs(agent: Any) -> dict[str, Any]:

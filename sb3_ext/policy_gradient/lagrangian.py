@@ -7,10 +7,11 @@ import numpy as np
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
-from sb3_ext.common.arguments import with_arguments
+from sb3_ext.common.arguments import Given, with_arguments
 from sb3_ext.common.checks import check_count, check_number, check_schedule
 from sb3_ext.common.observations import select
 from sb3_ext.common.schedules import FallingRate
+from sb3_ext.policy_gradient.actor_critic import fill_in_ent_coef
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
 from sb3_ext.policy_gradient.rollout import Rollout
 
@@ -25,6 +26,7 @@ class LagrangianPG(PolicyGradientAlgorithm):
     :param target_kl: the mean KL wanted between the policies before and after a rollout; a number or a schedule.
     :param dual_learning_rate: α.
     :param multiplier: λ at first. The attribute of this name follows it.
+    :param ent_coef: weight of the entropy bonus. None is 0.03, but 0 for Box actions and without `auto_scale`.
     """
 
     n_steps: int = 1024
@@ -36,12 +38,13 @@ class LagrangianPG(PolicyGradientAlgorithm):
     target_kl: float | Schedule = 0.015
     dual_learning_rate: float = 10.0
     multiplier: float = 1.0
-    ent_coef: float = 0.0
+    ent_coef: Given[float | None, float] = None  # type: ignore[assignment]
 
     def _default_learning_rate(self) -> Any:
         return FallingRate(1e-3, 60)
 
     def _check_arguments(self) -> None:
+        fill_in_ent_coef(self, 0.03 * self.auto_scale)
         super()._check_arguments()
         check_count("batch_size", self.batch_size)
         check_count("n_epochs", self.n_epochs)

@@ -137,7 +137,7 @@ class ValueBasedAlgorithm(Agent, DQN):
     MLP: ClassVar[dict[str, Any]] = {"activation_fn": NormalizedReLU}
     #: What an update without error counts for in that half-life. None counts every update as one.
     QUIET_PACE: ClassVar[float | None] = 0.15
-    #: The least that one counts for while episodes get full marks, so that a later slip does not bring back large steps.
+    #: The least that one counts for while episodes get full marks, so that a slip does not bring back large steps.
     RESTING_PACE: ClassVar[float] = 0
 
     _advance, _on_env_reset, _step_locals = off_policy.advance, off_policy.on_env_reset, off_policy.step_locals
