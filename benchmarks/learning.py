@@ -1,8 +1,8 @@
 """Train on seeds that no setting was tuned on, and rewrite the tables in docs/results.md."""
 
 import argparse
-import os
 import statistics
+import time
 
 import torch
 from joblib import Parallel, delayed
@@ -11,20 +11,18 @@ from llvmlite.binding import get_host_cpu_name
 import learning_cases
 import report
 import tuned_cases
+from runs import workers_seconds
 
 TABLES = {"learning": learning_cases.CASES, "tuned": tuned_cases.CASES}
 CASES = learning_cases.CASES | tuned_cases.CASES
 
 
-def processor_seconds():
-    return sum(os.times()[:4])  # With those of A3C's workers.
-
-
 def run(case, seed):
     torch.set_num_threads(1)
-    start = processor_seconds()
+    start = time.process_time() + workers_seconds()
     outcome = CASES[case].score(seed)
-    score, seconds = outcome if isinstance(outcome, tuple) else (outcome, processor_seconds() - start)
+    taken = time.process_time() + workers_seconds() - start
+    score, seconds = outcome if isinstance(outcome, tuple) else (outcome, taken)
     return round(float(score), 1), seconds
 
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3 import DQN
+from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 
 import sb3_ext
@@ -70,6 +71,15 @@ def thousands_of_steps_to_solve(name, seed):
     return getattr(sb3_ext, name)("MlpPolicy", CART, seed=seed, device="cpu").learn(200_000, stop).num_timesteps / 1000
 
 
+def bits_flipped(name, seed):
+    envs = make_vec_env(partial(BitFlippingEnv, 12, max_steps=12), 10, seed=10_000 + 10 * seed)
+    model = getattr(sb3_ext, name)(
+        "MultiInputPolicy", BitFlippingEnv(12, max_steps=12), replay_buffer_class=HerReplayBuffer, seed=seed
+    )
+    returns = evaluate_policy(model.learn(20_000), envs, 200, return_episode_rewards=True)[0]
+    return 100 * np.mean(np.array(returns) > -12)
+
+
 def share_of_optimum(name, env_id, n_steps, seed, **options):
     """Exactly, from the start states. On-policy learners are held to the best ε-greedy policy."""
     env = gym.make(env_id, **options)
@@ -120,6 +130,9 @@ for agent in ("REINFORCE", "OffPolicyREINFORCE"):
     CASES[f"{agent}, thousands of steps until it first scores 475 on {CART}"] = Case(
         partial(thousands_of_steps_to_solve, agent)
     )
+CASES["Rainbow with `HerReplayBuffer`, 20k steps, % of 12-bit BitFlipping solved"] = Case(
+    partial(bits_flipped, "Rainbow"), 99
+)
 CASES |= run("NPG", PENDULUM, 100_000, -200) | run("Retrace", LANDER, 100_000)
 CASES |= run("DQfD", CAR, 20_000, -130) | run("DQN", CAR, 20_000, note="SB3 with RL Zoo's settings", **ZOO_DQN)
 CASES |= run("DQfD", CAR, 30_000, -110) | run("DQfD", LANDER, 25_000, 200)
