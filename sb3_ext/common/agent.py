@@ -85,6 +85,7 @@ class Agent(BaseAlgorithm):
         "_passed",
         "_picks_device",
         "_rate_source",
+        "_returns",
         "_scaler",
         "_stepper",
         "_waiting",
@@ -140,6 +141,8 @@ class Agent(BaseAlgorithm):
         self._last_obs: Any = None
         self._env_streams: saving.Streams | int | None = None
         self._scaler: Scaler | None = None
+        #: Of each env's present episode, if schedules follow them. A `Monitor`'s are rounded, and there may be none.
+        self._returns: np.ndarray | None = None
         if _init_setup_model:
             self._setup_model()
             self._check_effects()
@@ -233,9 +236,11 @@ class Agent(BaseAlgorithm):
     def _update_learning_rate(self, optimizers: Any) -> None:
         if self.learning_rate is not self._rate_source:
             self._setup_lr_schedule()
-        if type(self.learning_rate) is FallingRate and getattr(self, "auto_scale", False):
-            self.learning_rate.follow(self.ep_info_buffer or ())
         super()._update_learning_rate(optimizers)
+
+    def _note_return(self, episode_return: float) -> None:
+        if type(self.learning_rate) is FallingRate:
+            self.learning_rate.follow(episode_return)
 
     def _count_updates(self, count: float) -> None:
         if type(self.learning_rate) is FallingRate:
@@ -352,6 +357,8 @@ class Agent(BaseAlgorithm):
             units.blind()
             if resets:
                 self._scaler.break_episodes()
+            if self.TWIN is None and (resets or self._returns is None):
+                self._returns = np.full(self.n_envs, 0.0 if resets else np.nan)
         if resets:
             self._on_env_reset()
 
@@ -392,7 +399,7 @@ class Agent(BaseAlgorithm):
         now = before + len(dones) - (0 if fillers is None else int(np.count_nonzero(fillers)))
         check_finite("reward", rewards, now)
         check_observations(self.observation_space, new_obs, now)
-        for index in dones.nonzero()[0].tolist():
+        for index in (ended := dones.nonzero()[0].tolist()):
             self._check_final(infos[index], now)
         self.num_timesteps = now
         if self._watched:
@@ -417,6 +424,11 @@ class Agent(BaseAlgorithm):
         self._store_step(actions, new_obs, rewards, dones, infos)
         if self._scaler is not None:
             self._scaler.add(observations, rewards, dones)
+        if self._returns is not None:
+            self._returns += rewards if self._vec_normalize_env is None else self._vec_normalize_env.old_reward
+            for index in ended:
+                self._note_return(self._returns.item(index))
+                self._returns[index] = 0
         self._last_obs, self._last_episode_starts, self._last_masks = new_obs, dones, stepper.masks
         if fillers is not None:
             self._last_episode_starts = dones | fillers

@@ -102,6 +102,11 @@ class NPG(PolicyGradientAlgorithm):
         if self._kl_share is not None and not self.num_timesteps:
             self._kl_share.restart()
 
+    def _note_return(self, episode_return: float) -> None:
+        super()._note_return(episode_return)
+        if self._kl_share is not None:
+            self._kl_share.follow(episode_return)
+
     def _update(self, rollout: Rollout) -> None:
         advantages, value_targets = self._advantages(rollout, self.gae_lambda)
         actor, distribution = self._actor, self._actor.distribution
@@ -113,7 +118,6 @@ class NPG(PolicyGradientAlgorithm):
             direction = exact_solve(self._fisher_matrix(rollout.observations, old), gradient, self.cg_damping)
         target_kl = FloatSchedule(self.target_kl)(self._current_progress_remaining)
         if self._kl_share is not None and self.auto_scale and self.target_kl == NPG.target_kl:
-            self._kl_share.follow(self.ep_info_buffer or ())
             target_kl *= self._kl_share(1)
         actor.parameters.move(finite(kl_normalized_step(fisher, direction, target_kl)))
 

@@ -407,7 +407,7 @@ class ValueBasedAlgorithm(Agent, DQN):
         if self.QUIET_PACE and self.auto_scale and type(self.learning_rate) is FallingRate:
             noise = np.square(self._head.value_errors(gradient)).dot(weights)
             pace = min(self.QUIET_PACE + float(noise) / NOISY_ERROR, 1)
-            self._count_updates(max(pace, self.RESTING_PACE * self.learning_rate._is_resting) - 1)
+            self._count_updates(max(pace, self.RESTING_PACE * self.learning_rate.is_resting) - 1)
         gradient *= weights.astype(np.float32)[:, None]
         extra = self._extra(online, tape.outputs, windows) if self._has_extra_loss else NO_EXTRA_LOSS
         tape.backward(extra.joined("q_values", gradient))

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from helpers import quick, record_logs
 from sb3_ext.common.schedules import FallingRate
@@ -22,15 +23,29 @@ from toy_envs import Noise, Table
 )
 def test_a_rate_rests_only_on_a_streak_of_best_returns(returns, share):
     rate = FallingRate(2, 10)
-    rate.follow([{"r": one} for one in returns])
+    for one in [np.nan, *returns]:
+        rate.follow(one)
     assert rate(1) == pytest.approx(2 * share)
     rate.restart()
     assert rate(1) == 2
 
 
-def paying_after_a_bad_start():
-    rewards = itertools.chain([0], itertools.repeat(1))
+def paying_after_a_bad_start(reward=1):
+    rewards = itertools.chain([0], itertools.repeat(reward))
     return gym.wrappers.TransformReward(Noise(), lambda _: next(rewards))
+
+
+@pytest.mark.parametrize("name", ["DoubleDQN", "LagrangianPG", "A3C"])
+def test_a_rate_rests_without_a_monitor_and_in_any_units(name):
+    envs = DummyVecEnv([lambda: paying_after_a_bad_start(2.0**-30)])
+    envs = VecNormalize(envs) if name == "LagrangianPG" else envs
+    assert quick(name, envs, **{"n_workers": 1} if name == "A3C" else {}).learn(100).learning_rate.is_resting
+
+
+def test_a_one_step_learner_settles_while_it_rests():
+    one_step, traced = (quick(name, paying_after_a_bad_start()).learn(400) for name in ("DoubleDQN", "Retrace"))
+    assert one_step.learning_rate.n_updates > 3 * one_step._n_updates
+    assert traced.learning_rate.n_updates <= traced._n_updates
 
 
 @pytest.mark.parametrize(("options", "kl"), [({}, 0.0015), ({"target_kl": 0.015}, 0.015)])

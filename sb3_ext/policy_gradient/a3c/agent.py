@@ -108,6 +108,9 @@ class A3C(PolicyGradientAlgorithm):
         super()._store_step(*step)
         self._worker.note(*step)  # type: ignore[attr-defined]
 
+    def _note_return(self, episode_return: float) -> None:
+        self._worker.returns.append(episode_return)  # type: ignore[attr-defined]
+
     def _update(self, rollout: Rollout) -> None:
         n_step_update(self, rollout)
 
@@ -182,6 +185,8 @@ class A3C(PolicyGradientAlgorithm):
         self._mask_memory.merge(report.masks)
         self._n_updates += report.n_updates
         self._count_updates(report.n_updates)
+        for episode_return in report.returns:
+            super()._note_return(episode_return)
         going = self._replay(worker, report, callback)
         for key, value in report.logs.items():
             self.logger.record(key, value)

@@ -69,6 +69,7 @@ class Report(NamedTuple):
     n_updates: int
     #: By the step's number: the env's place in the worker, and what a callback may read.
     steps: dict[int, tuple[int, dict[str, Any]]]
+    returns: list[float]
     logs: dict[str, Any]
     masks: MaskMemory
 
@@ -117,13 +118,14 @@ class Worker:
         """:param detailed: whether to report every step, or only those that end an episode."""
         agent, self._detailed, self._first = self.agent, detailed, self.agent.num_timesteps
         self._steps: dict[int, tuple[int, dict[str, Any]]] = {}
+        self.returns: list[float] = []
         agent.lr_schedule, n_updates = ConstantSchedule(learning_rate), agent._n_updates
         while agent.num_timesteps < self._first + n_steps:
             PolicyGradientAlgorithm._advance(agent, self._callback)
         masks, agent._mask_memory = agent._mask_memory, MaskMemory(agent.observation_space)
         masks = masks or MaskMemory(agent.observation_space)
         counts = agent.num_timesteps - self._first, agent._n_updates - n_updates
-        return Report(*counts, self._steps, dict(agent.logger.name_to_value), masks)
+        return Report(*counts, self._steps, self.returns, dict(agent.logger.name_to_value), masks)
 
     def assign(self, place: int, changes: bytes) -> None:
         self.mirrors[place].apply(changes)
