@@ -70,7 +70,7 @@ class ACER(Agent, OffPolicyAlgorithm):
     trust_region: bool = True
     delta: float = 1.0
     tau: float = 0.01
-    ent_coef: float = 0.01
+    ent_coef: float = 0.03
     max_grad_norm: float | None = 10.0
     auto_scale: bool = True
     replay_buffer_class: type[WindowBuffer] | None = None
@@ -86,7 +86,7 @@ class ACER(Agent, OffPolicyAlgorithm):
     q_values = q_critic.q_values
 
     def _default_learning_rate(self) -> Any:
-        return FallingRate(1e-3, 2000)
+        return FallingRate(5e-4, 2000)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()

@@ -466,9 +466,11 @@ class ValueBasedAlgorithm(Agent, DQN):
     def _next_outputs(self, online: Network, target: Network, successors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """At the given next states: the target network's outputs, and the Q-values that choose the action."""
         observations = self._source.observations_at(successors, self._vec_normalize_env)
-        # Without noise, since the best of several noisy values is too high, and that error compounds.
-        outputs = target(observations)
-        return outputs, self._head.q_values(online(observations) if self.double else outputs)
+        # The best of several noisy values is too high, so the choice is made without noise. But a value was fitted
+        # under noise, and read without it runs away; a distribution does not.
+        noisy = self.noisy and self.auto_scale and not self.distributional
+        outputs, chooser = target(observations, noisy), online if self.double else target
+        return outputs, self._head.q_values(chooser(observations) if self.double or noisy else outputs)
 
     def _next_masks(self, windows: Windows, n_steps: int) -> np.ndarray | None:
         """The actions that a target may bootstrap from."""

@@ -354,3 +354,17 @@ def test_the_target_network_follows_in_env_transitions():
     model = quick("DoubleDQN", make_vec_env(Noise, 4), target_update_interval=16, tau=0.25, learning_starts=1000)
     online, target = np.split(weights(randomize(model)), 2)
     assert_allclose(np.split(weights(model.learn(32)), 2)[1], online + 0.75**2 * (target - online), atol=1e-6)
+
+
+def test_a_noisy_target_is_noisy_but_not_too_high():
+    model, gaps = quick("NoisyDQN", Noise(), learning_rate=0, gamma=1, policy_kwargs={"net_arch": []}), []
+
+    def td_targets(batch):
+        exact = batch.rewards.ravel() + batch.discounts.ravel() * batch.next_target_q_values.max(1).values
+        gaps.append((batch.targets - exact).mean().item())
+        return batch.targets
+
+    model.td_targets = td_targets
+    model.learn(2000)
+    assert np.std(gaps) > 0.01 * model.value_scale
+    assert abs(np.mean(gaps)) < 4 * np.std(gaps) / len(gaps) ** 0.5

@@ -11,6 +11,7 @@ atari:
   buffer_size: 50_000
   learning_starts: 10_000
   learning_rate: lin_2.5e-4
+  ent_coef: 0.01
 
 LunarLander-v3:
   policy: MlpPolicy

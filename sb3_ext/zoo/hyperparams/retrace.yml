@@ -15,7 +15,7 @@ atari:
 MountainCar-v0:
   policy: MlpPolicy
   n_timesteps: 60_000
-  policy_kwargs: "dict(net_arch=[128, 128])"
+  policy_kwargs: "dict(net_arch=[128, 128], activation_fn=nn.ReLU)"
   # A policy that holds still for most of an episode swings the car; one that changes every step only jitters.
   train_freq: 128
   gradient_steps: 64
