@@ -222,7 +222,8 @@ def test_double_q_lowers_overestimation():
 
 
 def test_noise_varies_collection_but_not_evaluation():
-    model, observations = quick("NoisyDQN", Noise(), learning_starts=0, learning_rate=0.0), np.zeros((1, 3), np.float32)
+    model = quick("NoisyDQN", Noise(), learning_starts=0, learning_rate=0.0, exploration_final_eps=0)
+    observations = np.zeros((1, 3), np.float32)
     model.set_env(gym.wrappers.TransformObservation(Noise(), np.zeros_like, VECTOR))
     assert model.learn(100).exploration_rate == 0
     assert len(set(model.replay_buffer.actions[:100].ravel())) > 1

@@ -15,11 +15,12 @@ atari:
 MountainCar-v0:
   policy: MlpPolicy
   n_timesteps: 60_000
-  policy_kwargs: "dict(net_arch=[128, 128], activation_fn=nn.ReLU)"
+  policy_kwargs: "dict(net_arch=[128, 128])"
   # A policy that holds still for most of an episode swings the car; one that changes every step only jitters.
   train_freq: 128
   gradient_steps: 64
   learning_rate: lin_3e-3
+  n_steps: 3
   exploration_fraction: 0.02
   exploration_final_eps: 0.02
 
