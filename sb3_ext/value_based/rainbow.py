@@ -38,10 +38,10 @@ class DoubleDQN(ValueBasedAlgorithm):
     """The online network picks the next action, and the target network values it (van Hasselt et al. 2016)."""
 
     buffer_size: int = SHORT_MEMORY
-    target_update_interval: int = QUICK_SYNC
+    target_update_interval: int = 2 * QUICK_SYNC
     _: KW_ONLY
     double: bool = True
-    RATE_HALF_LIFE, RESTING_PACE = SHORT_HALF_LIFE, QUICK_SETTLING
+    PEAK_LEARNING_RATE, RATE_HALF_LIFE, RESTING_PACE = 2e-3, 1500, QUICK_SETTLING
 
 
 @with_arguments
