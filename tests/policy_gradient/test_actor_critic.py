@@ -92,6 +92,7 @@ def test_the_lagrangians_primal_and_dual_steps():
         objective = (
             new.log_prob(actions) - old.log_prob(actions)
         ).exp() * advantages - 3 * th.distributions.kl_divergence(old, new)
+        objective += 0.03 * new.entropy()
         twin._actor.parameters.move(0.1 * actor_gradient(twin, objective.mean()).numpy())
     model._update(rollout_of([PATH]))
     assert_allclose(model._actor.parameters.values, twin._actor.parameters.values, atol=1e-5)
