@@ -10,7 +10,7 @@ import report
 import runs
 from tuned_cases import score_and_seconds
 
-STORE = runs.Store("parity")
+STORE, N_SEEDS = runs.Store("parity"), 10
 ENVS = "CartPole-v1", "Acrobot-v1", "LunarLander-v3", "Pendulum-v1"
 #: Thousands of steps on each env.
 BUDGETS = {"ppo": (50, 200, 250, 50), "a2c": (100, 200, 200, 250), "trpo": (25, 50, 100, 50), "dqn": (40, 20, 25)}
@@ -25,16 +25,17 @@ def row(groups, algo, env):
     verdict = (
         "alike" if chance >= 0.05 else "better" if statistics.mean(ours) > statistics.mean(theirs) else "**worse**"
     )
+    verdict = verdict if min(map(len, sides)) >= N_SEEDS else "too few seeds"
     means = [f"{statistics.mean(one):.0f} ± {statistics.stdev(one) / len(one) ** 0.5:.0f}" for one in (ours, theirs)]
     title = f"{algo.upper()}, {env}, {CASES[algo, env] // 1000}k"
-    return [title, *means, verdict, "{:.0f}; {:.0f}".format(*seconds), str(min(map(len, sides)))]
+    return [title, *means, verdict, "{:.0f}; {:.0f}".format(*seconds), f"{len(ours)}; {len(theirs)}"]
 
 
 def main():
     names = [*BUDGETS, *(f"ext_{algo}" for algo in BUDGETS)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--algos", nargs="+", choices=names, default=names)
-    parser.add_argument("--seeds", nargs="*", type=int, default=range(10), help="with none, only rewrite the table")
+    parser.add_argument("--seeds", nargs="*", type=int, default=range(N_SEEDS), help="with none, only rewrite the table")
     options = parser.parse_args()
     torch.set_num_threads(1)
     for seed in options.seeds:
