@@ -35,7 +35,9 @@ def main():
     names = [*BUDGETS, *(f"ext_{algo}" for algo in BUDGETS)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--algos", nargs="+", choices=names, default=names)
-    parser.add_argument("--seeds", nargs="*", type=int, default=range(N_SEEDS), help="with none, only rewrite the table")
+    parser.add_argument(
+        "--seeds", nargs="*", type=int, default=range(N_SEEDS), help="with none, only rewrite the table"
+    )
     options = parser.parse_args()
     torch.set_num_threads(1)
     for seed in options.seeds:

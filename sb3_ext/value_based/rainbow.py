@@ -49,7 +49,7 @@ class DuelingDQN(ValueBasedAlgorithm):
     """Q is a state's value plus each action's advantage (Wang et al. 2016)."""
 
     buffer_size: int = SHORT_MEMORY
-    target_update_interval: int = QUICK_SYNC
+    target_update_interval: int = 2 * QUICK_SYNC
     _: KW_ONLY
     dueling: bool = True
     RATE_HALF_LIFE, RESTING_PACE = SHORT_HALF_LIFE, QUICK_SETTLING
