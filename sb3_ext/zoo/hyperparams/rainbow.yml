@@ -12,20 +12,6 @@ atari:
   batch_size: 32
   target_update_interval: 8000
 
-CartPole-v1:
-  policy: MlpPolicy
-  n_timesteps: 25_000
-  auto_scale: false
-  priority_beta: 0.4
-  learning_rate: lin_1.5e-3
-  policy_kwargs: "dict(net_arch=[128, 128])"
-  train_freq: 2
-  target_update_interval: 50
-  gamma: 0.995
-  n_steps: 5
-  noisy: false
-  exploration_fraction: 0.2
-
 MinAtar/Breakout-v1:
   policy: CnnPolicy
   n_timesteps: 1_000_000
