@@ -1,6 +1,6 @@
 """The decorators for compiled loops. Machine code is cached on disk, so only the first run pays for it.
 
-Plain loops and `np.empty` compile several times as quickly as array expressions, reductions and `np.zeros`.
+Plain loops and `np.empty` compile more quickly than array expressions, reductions and `np.zeros`.
 """
 
 from tabular_envs.jit import Function, jit
