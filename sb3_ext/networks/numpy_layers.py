@@ -155,26 +155,34 @@ class Activation(Layer):
 
 @vectorized
 def _relu(inputs: np.ndarray) -> np.ndarray:
-    return np.maximum(inputs, np.float32(0))
+    outputs = np.empty(inputs.shape, np.float32)
+    for index in range(inputs.size):
+        outputs.flat[index] = np.float32(0) if inputs.flat[index] < 0 else inputs.flat[index]
+    return outputs
 
 
 @vectorized
 def _relu_chain(inputs: np.ndarray, outputs: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    return vector * (outputs > 0)
+    result = np.empty(vector.shape, np.float32)
+    for index in range(vector.size):
+        result.flat[index] = vector.flat[index] * np.float32(outputs.flat[index] > 0)
+    return result
 
 
 @vectorized
 def _tanh(inputs: np.ndarray) -> np.ndarray:
-    outputs = np.empty(inputs.size, np.float32)
-    flat = inputs.ravel()
-    for index in range(len(flat)):
-        outputs[index] = tanh(flat[index])
-    return outputs.reshape(inputs.shape)
+    outputs = np.empty(inputs.shape, np.float32)
+    for index in range(inputs.size):
+        outputs.flat[index] = tanh(inputs.flat[index])
+    return outputs
 
 
 @vectorized
 def _tanh_chain(inputs: np.ndarray, outputs: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    return vector * (np.float32(1) - outputs * outputs)
+    result = np.empty(vector.shape, np.float32)
+    for index in range(vector.size):
+        result.flat[index] = vector.flat[index] * (np.float32(1) - outputs.flat[index] * outputs.flat[index])
+    return result
 
 
 @vectorized
@@ -223,7 +231,8 @@ def activation(module: nn.Module) -> Activation | None:
 @vectorized
 def normalize_rows(inputs: np.ndarray, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
     """Each row with mean 0 and variance 1, and the gains that did that."""
-    outputs, gains, width = np.empty_like(inputs), np.empty(len(inputs), np.float32), np.float32(inputs.shape[1])
+    outputs, gains = np.empty(inputs.shape, np.float32), np.empty(len(inputs), np.float32)
+    width = np.float32(inputs.shape[1])
     for row in range(len(inputs)):
         total = squares = np.float32(0)
         for column in range(inputs.shape[1]):

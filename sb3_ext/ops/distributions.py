@@ -19,7 +19,7 @@ FORBIDDEN = np.float32(-1e12)
 @compiled
 def _less_greatest(rows: np.ndarray) -> np.ndarray:
     """NumPy is slow to reduce a short last axis, and Numba is slow at `exp`, so the two take turns."""
-    shifted = np.empty_like(rows)
+    shifted = np.empty(rows.shape, rows.dtype)
     for row in range(rows.shape[0]):
         greatest = rows[row, 0]
         for column in range(rows.shape[1]):
@@ -72,7 +72,10 @@ def _draw_from_logits(logits: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
 
 @compiled
 def _entries(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    return np.array([rows[row, columns[row]] for row in range(len(rows))])
+    entries = np.empty(len(rows), rows.dtype)
+    for row in range(len(rows)):
+        entries[row] = rows[row, columns[row]]
+    return entries
 
 
 @compiled

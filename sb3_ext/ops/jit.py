@@ -7,12 +7,12 @@ from tabular_envs.jit import Function, jit
 
 
 def compiled(function: Function) -> Function:
-    return jit(function, error_model="numpy")
+    return jit(function, error_model="numpy", no_cfunc_wrapper=True)
 
 
 def vectorized(function: Function) -> Function:
     """Like `compiled`, but sums may be reordered to use SIMD. NaN and infinity keep their meaning."""
-    return jit(function, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
+    return jit(function, error_model="numpy", no_cfunc_wrapper=True, fastmath={"reassoc", "contract", "nsz"})
 
 
 def inlined(function: Function) -> Function:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_ext.ops.jit import compiled, vectorized
+from sb3_ext.ops.jit import compiled, internal, vectorized
 
 #: Nothing seen so far lies more than this many scales from the centre, however rare it was.
 LARGEST_SEEN = 5.0
@@ -16,6 +16,18 @@ def merge_moments(moments: np.ndarray, count: float, rows: np.ndarray) -> None:
     variance = (1 - share) * (deviation**2 + share * shift**2) + share * columns.var(1)
     moments[:2] = mean + share * shift, np.sqrt(variance)
     moments[2:] = np.minimum(least, columns.min(1)), np.maximum(greatest, columns.max(1))
+
+
+@internal
+def mean_and_scatter(values: np.ndarray) -> tuple[float, float]:
+    """The second is the sum of squared deviations."""
+    total = scatter = 0.0
+    for value in values:
+        total += value
+    mean = total / len(values)
+    for value in values:
+        scatter += (value - mean) * (value - mean)
+    return mean, scatter
 
 
 def feature_gains(moments: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ of each stretch. A batch of *windows* is `[B, n]`, where row `b` holds `lengths[
 import numpy as np
 
 from sb3_ext.ops.jit import compiled, inlined
+from sb3_ext.ops.moments import mean_and_scatter
 
 TRACES = ("retrace", "tree_backup", "importance", "q_lambda")
 
@@ -45,8 +46,11 @@ def generalized_advantages(
 @compiled
 def explained_variance(values: np.ndarray, targets: np.ndarray) -> float:
     """As SB3 logs it; compiled, since NumPy's variance takes longer than a small update does."""
-    spread = targets.var()
-    return np.nan if spread == 0 else 1 - (targets - values).var() / spread
+    errors = np.empty(len(targets))
+    for step in range(len(targets)):
+        errors[step] = targets[step] - values[step]
+    spread = mean_and_scatter(targets)[1]
+    return np.nan if spread == 0 else 1 - mean_and_scatter(errors)[1] / spread
 
 
 @compiled
@@ -57,9 +61,9 @@ def n_step_returns(
 
     The discount is 0 if step m ended the episode.
     """
-    returns = np.zeros(len(lengths))
-    discounts = np.ones(len(lengths))
+    returns, discounts = np.empty(len(lengths)), np.empty(len(lengths))
     for row in range(len(lengths)):
+        returns[row], discounts[row] = 0.0, 1.0
         for step in range(min(n_steps, lengths[row])):
             returns[row] += discounts[row] * rewards[row, step]
             discounts[row] *= gamma

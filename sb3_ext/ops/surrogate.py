@@ -1,8 +1,11 @@
 """PPO's clipped objectives (Schulman et al. 2017), each with its slope."""
 
+import math
+
 import numpy as np
 
 from sb3_ext.ops.jit import compiled
+from sb3_ext.ops.moments import mean_and_scatter
 
 
 @compiled
@@ -10,8 +13,11 @@ def standardized(advantages: np.ndarray, ddof: int) -> np.ndarray:
     """Mean 0 and deviation 1. A single advantage stays as it is."""
     if len(advantages) < 2:
         return advantages
-    centered = advantages - advantages.mean()
-    return centered / (np.sqrt((centered * centered).sum() / (len(centered) - ddof)) + 1e-8)
+    (mean, scatter), result = mean_and_scatter(advantages), np.empty(len(advantages), advantages.dtype)
+    deviation = math.sqrt(scatter / (len(advantages) - ddof)) + 1e-8
+    for row in range(len(advantages)):
+        result[row] = (advantages[row] - mean) / deviation
+    return result
 
 
 @compiled
@@ -22,7 +28,7 @@ def clipped_surrogate(
 
     Then the share of ratios outside that range, and the mean of ρ − 1 − log ρ, which estimates the KL divergence.
     """
-    slopes, objective, n_outside, kl = np.zeros(len(advantages), np.float32), 0.0, 0, 0.0
+    slopes, objective, n_outside, kl = np.empty(len(advantages), np.float32), 0.0, 0, 0.0
     for row, advantage in enumerate(advantages):
         ratio = np.exp(min(np.float64(log_ratios[row]), 20.0))
         plain, clipped = ratio * advantage, min(max(ratio, 1 - clip_range), 1 + clip_range) * advantage

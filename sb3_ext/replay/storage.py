@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ext.networks.network import Observations
-from sb3_ext.ops.jit import compiled
+from sb3_ext.ops.jit import compiled, internal
 
 STEP = np.dtype(
     [
@@ -28,13 +28,13 @@ STEP = np.dtype(
 _CURSOR, _FILLED, _N_FREE = range(3)
 
 
-@compiled
+@internal
 def _copy(source: np.ndarray, target: np.ndarray) -> None:
     for index in range(len(source)):
         target[index] = source[index]
 
 
-@compiled
+@internal
 def _equal(first: np.ndarray, second: np.ndarray) -> bool:
     difference = 0
     for index in range(len(first)):
@@ -88,13 +88,14 @@ def _add(
 def _follow(steps: np.ndarray, starts: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
     shape = (len(starts), size)
     slots, successors, actions = np.empty(shape, np.int64), np.empty(shape, np.int64), np.empty(shape, np.int64)
-    rewards, probabilities = np.zeros(shape, np.float32), np.ones(shape, np.float32)
-    lengths, terminated = np.zeros(len(starts), np.int64), np.empty(len(starts), np.bool_)
+    rewards, probabilities = np.empty(shape, np.float32), np.empty(shape, np.float32)
+    lengths, terminated = np.empty(len(starts), np.int64), np.empty(len(starts), np.bool_)
     for row, slot in enumerate(starts):
         ended = False
         for column in range(size):
             step = steps[slot]
             slots[row, column], successors[row, column], actions[row, column] = slot, step.successor, step.action
+            rewards[row, column], probabilities[row, column] = 0, 1
             if not ended:
                 rewards[row, column], probabilities[row, column] = step.reward, step.probability
                 lengths[row], terminated[row] = column + 1, step.terminated
