@@ -53,19 +53,6 @@ def unmasked_class(policy_class: type[BasePolicy]) -> type[BasePolicy]:
     return next((kind for name, kind in POLICIES.items() if name[:-6] in policy_class.__name__), MlpPolicy)
 
 
-def spread_first_layers(policy: Any) -> None:
-    """Start each tanh unit with a slope near 1 and a threshold of its own, if the inputs are standardized.
-
-    On a few such inputs, SB3's initial weights give an odd and nearly linear function, which small steps leave slowly.
-    """
-    units = units_of(policy)
-    if units is None or not units.keys or policy.activation_fn is not nn.Tanh:
-        return
-    for first in (*policy.mlp_extractor.policy_net[:1], *policy.mlp_extractor.value_net[:1]):
-        first.weight.data /= first.weight.data.square().sum(1).mean().sqrt().clamp(max=1)
-        nn.init.uniform_(first.bias, -1, 1)
-
-
 def has_own_distribution(policy: ActorCriticPolicy) -> bool:
     holder = getattr(policy, "action_dist", None)
     return (

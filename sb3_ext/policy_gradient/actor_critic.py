@@ -13,6 +13,7 @@ from sb3_ext.common.checks import check_choice, check_count, check_number
 from sb3_ext.common.extra_loss import NoExtraLoss
 from sb3_ext.common.schedules import FallingRate
 from sb3_ext.networks.actor_critic import JointTape
+from sb3_ext.networks.initial_weights import spread_first_layers
 from sb3_ext.networks.live import live
 from sb3_ext.networks.network import Network
 from sb3_ext.networks.q_network import last_layer, q_network
@@ -96,7 +97,7 @@ class ActorCritic(PolicyGradientAlgorithm):
     rms_prop_eps: float = 1e-5
     max_episode_steps: int = 10_000
 
-    LOG_INTERVAL, SPREADS_FIRST_LAYERS = 100, True
+    LOG_INTERVAL, INITIALIZERS = 100, (spread_first_layers,)
     BUILT_IN = *PolicyGradientAlgorithm.BUILT_IN, "use_rms_prop", "rms_prop_eps", "_learns_q"
     UNUSED_HOOKS = PolicyGradientAlgorithm.UNUSED_HOOKS | {"_apply_gradients": "train", "_fit_q": "extra_loss"}
     q_net = cast(Any, None)

@@ -1,6 +1,6 @@
 """What the on-policy agents share: collecting a rollout, advantages, and the critic."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
@@ -33,9 +33,9 @@ from sb3_ext.networks.actor_critic import (
     MultiInputPolicy,
     critic_network,
     has_own_distribution,
-    spread_first_layers,
     unmasked_class,
 )
+from sb3_ext.networks.initial_weights import keep_noise_alive
 from sb3_ext.networks.live import live
 from sb3_ext.networks.network import Network
 from sb3_ext.networks.stock import is_stock
@@ -79,8 +79,8 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
     UNUSED_HOOKS: ClassVar = {"_fill_buffer": "collect_rollouts"}
     #: The buffer's estimates that `_update` reads, so that a user's code may change them.
     EDITABLE: ClassVar[tuple[str, ...]] = "advantages", "returns"
-    #: For agents that take one small step a rollout.
-    SPREADS_FIRST_LAYERS: ClassVar[bool] = False
+    #: What changes the initial weights of one of SB3's tanh policies.
+    INITIALIZERS: ClassVar[tuple[Callable[[Any], None], ...]] = ()
     #: Such an agent does not learn from the rollout that first sets the scales, and plays another in its place.
     IS_UNBIASED: ClassVar[bool] = False
 
@@ -125,12 +125,11 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         self.policy_class = unmasked_class(self.policy_class)
         self.policy = self._make_policy(**gsde.policy_options(self))
         is_flat = self.policy_class in (ActorCriticPolicy, MultiInputActorCriticPolicy, MlpPolicy, MultiInputPolicy)
-        if (
-            self.SPREADS_FIRST_LAYERS
-            and is_flat
-            and not self.policy_kwargs.keys() & {"ortho_init", "features_extractor_class"}
-        ):
-            spread_first_layers(self.policy)
+        if is_flat and not self.policy_kwargs.keys() & {"ortho_init", "features_extractor_class"}:
+            for initialize in self.INITIALIZERS if self.policy.activation_fn is nn.Tanh else ():
+                initialize(self.policy)
+        if is_flat and self.use_sde:
+            keep_noise_alive(self.policy)
         gsde.draw_noise(self)
         self._uses_sb3s_loop = False
         self._quota: EpisodeQuota | None = None

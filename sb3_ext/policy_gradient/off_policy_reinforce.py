@@ -42,7 +42,7 @@ class OffPolicyREINFORCE(PolicyGradientAlgorithm):
     ent_coef: float = REINFORCE.ent_coef
     max_episode_steps: int = REINFORCE.max_episode_steps
 
-    LIKE, SPREADS_FIRST_LAYERS, IS_UNBIASED = REINFORCE, True, True
+    LIKE, INITIALIZERS, IS_UNBIASED = REINFORCE, REINFORCE.INITIALIZERS, True
     BUILT_IN, EDITABLE, UNUSED_HOOKS = REINFORCE.BUILT_IN, REINFORCE.EDITABLE, REINFORCE.UNUSED_HOOKS
     has_critic = REINFORCE.has_critic
     _idle_arguments, _episode_quota = REINFORCE._idle_arguments, REINFORCE._episode_quota

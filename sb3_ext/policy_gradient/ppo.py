@@ -12,6 +12,7 @@ from sb3_ext.common.arguments import Given, with_arguments
 from sb3_ext.common.checks import check_count, check_number, check_schedule
 from sb3_ext.common.observations import select
 from sb3_ext.networks.actor_critic import JointTape
+from sb3_ext.networks.initial_weights import smooth_critic
 from sb3_ext.ops.surrogate import clipped_errors, clipped_surrogate
 from sb3_ext.policy_gradient.actor_critic import joint_backward
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
@@ -44,7 +45,7 @@ class PPO(PolicyGradientAlgorithm, sb3.PPO):
     max_grad_norm: float | None = 0.5  # type: ignore[assignment]
     target_kl: float | None = None
 
-    TWIN, EDITABLE = sb3.PPO, ESTIMATES
+    TWIN, EDITABLE, INITIALIZERS = sb3.PPO, ESTIMATES, (smooth_critic,)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from sb3_ext.common.arguments import with_arguments
 from sb3_ext.common.schedules import FallingRate
+from sb3_ext.networks.initial_weights import spread_first_layers
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
 from sb3_ext.policy_gradient.episode_gradients import EpisodeGradients
 from sb3_ext.policy_gradient.episodic import EpisodeQuota
@@ -42,7 +43,7 @@ class REINFORCE(PolicyGradientAlgorithm):
     max_episode_steps: int = 10_000
 
     BUILT_IN = *PolicyGradientAlgorithm.BUILT_IN, "learn_std"
-    EDITABLE, SPREADS_FIRST_LAYERS, IS_UNBIASED = (), True, True
+    EDITABLE, INITIALIZERS, IS_UNBIASED = (), (spread_first_layers,), True
     UNUSED_HOOKS: ClassVar = PolicyGradientAlgorithm.UNUSED_HOOKS | dict.fromkeys(
         ["_rewards", "_weights", "_fit_baseline", "_ascend", "_episode_gradients", "_step_baselines"], "train"
     )

@@ -210,3 +210,28 @@ def test_sb3s_own_loop_refuses_a_nan_too():
     env = gym.wrappers.TransformReward(Noise(), lambda _: np.nan)
     with pytest.raises(ValueError, match="NaN or infinite reward at timestep 1:"):
         quick("PPO", env, rollout_buffer_class=RolloutBuffer).learn(16)
+
+
+@pytest.mark.parametrize("name", ["PPO", "A2C", "TRPO", "NPG", "LagrangianPG", "ActorCritic"])
+@pytest.mark.parametrize("layers", [{}, {"activation_fn": th.nn.ReLU, "ortho_init": True}])
+def test_gsde_explores_from_the_first_step(name, layers):
+    seen, model = [], quick(name, Noise(VECTOR, BOX), use_sde=True, sde_sample_freq=1, policy_kwargs=layers)
+    model.learn(100, lambda local, _: seen.append(local["actions"][0]) or len(seen) < 4)
+    assert np.std(seen, axis=0).min() > 0.2
+
+
+@pytest.mark.parametrize("name", ["PPO", "A2C"])
+def test_a_rise_in_all_values_reaches_states_not_yet_seen(name):
+    def rise_far_away(**options):
+        policy = getattr(sb3_ext, name)("MlpPolicy", "CartPole-v1", seed=0, device="cpu", **options).policy
+        seen, optimizer = th.randn(128, 4), th.optim.Adam(policy.parameters(), 1e-3)
+        for _ in range(40):
+            optimizer.zero_grad()
+            (policy.predict_values(seen) - 1).square().mean().backward()
+            optimizer.step()
+        return (
+            policy.predict_values(4 * th.cat([th.eye(4), -th.eye(4)])).min() / policy.predict_values(seen).mean()
+        ).item()
+
+    assert rise_far_away() > 0.9
+    assert rise_far_away(policy_kwargs={"ortho_init": True}) < 0.7

@@ -67,7 +67,7 @@ class A3C(PolicyGradientAlgorithm):
     use_rms_prop: bool = True
     rms_prop_eps: float = ActorCritic.rms_prop_eps
 
-    LIKE, ON_CPU, LOG_INTERVAL, SPREADS_FIRST_LAYERS = ActorCritic, True, ActorCritic.LOG_INTERVAL, True
+    LIKE, ON_CPU, LOG_INTERVAL, INITIALIZERS = ActorCritic, True, ActorCritic.LOG_INTERVAL, ActorCritic.INITIALIZERS
     BUILT_IN, UNUSED_HOOKS = ActorCritic.BUILT_IN, ActorCritic.UNUSED_HOOKS
     _default_policy_kwargs = rms_prop_kwargs
 
