@@ -18,7 +18,7 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import configure_logger
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack, VecMonitor
 from stable_baselines3.common.vec_env.subproc_vec_env import _stack_obs
 
 EXTENDED = """_setup_model _setup_learn _setup_lr_schedule _update_learning_rate _update_current_progress_remaining
@@ -82,6 +82,17 @@ def nested_callbacks(callback: BaseCallback) -> Iterator[BaseCallback]:
     for child in [*held, *getattr(callback, "callbacks", ())]:
         if isinstance(child, BaseCallback):
             yield from nested_callbacks(child)
+
+
+def prepare_for_fillers(envs: Any, rows: np.ndarray) -> None:
+    """The next step only resets these envs, so SB3's wrappers must take its observation for an episode's first."""
+    while envs is not envs.unwrapped:
+        if isinstance(envs, VecMonitor):
+            envs.episode_lengths[rows] = -1
+        if isinstance(envs, VecFrameStack):
+            for stack in getattr(envs.stacked_obs, "sub_stacked_observations", {"": envs.stacked_obs}).values():
+                stack.stacked_obs[rows] = 0
+        envs = envs.venv
 
 
 def _own_copy(info: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_ext.common.masks import KEY, METHOD, as_masks, choice_sizes, has_mask_key, masks_in
-from sb3_ext.common.sb3_internals import FINAL_MASK, Results, exact_stepping
+from sb3_ext.common.sb3_internals import FINAL_MASK, Results, exact_stepping, prepare_for_fillers
 from sb3_ext.common.vector_env import GymVecEnv
 from tabular_envs import FiniteMDPEnv, GridEnv
 
@@ -93,6 +93,8 @@ class Stepper:
         self.observations, _, dones, infos = results = self._step(actions)
         if self._vector is not None:
             self.fillers = self._vector.fillers
+            if self.env is not self._vector and self._vector.has_filler_steps:
+                prepare_for_fillers(self.env, dones)
         if self.masks is None:
             if self._sizes and infos and KEY in infos[0]:
                 self._from_info(infos[0])

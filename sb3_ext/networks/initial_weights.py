@@ -43,5 +43,8 @@ def smooth_critic(policy: Any) -> None:
 def keep_noise_alive(policy: Any) -> None:
     """gSDE's noise is linear in the actor's features: without biases, 0 in the mean state and the first rollout."""
     for first in _linear_layers(policy, "policy_net")[:1]:
-        if not first.bias.any():
+        if first.weight.any() and not first.bias.any():
             _spread(first)
+    biases = [weight for name, weight in policy.named_parameters() if name.endswith("bias")]
+    if (units := units_of(policy)) is not None and not any(bias.any() for bias in biases):
+        units.stand_in = 1.0

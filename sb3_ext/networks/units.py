@@ -88,6 +88,8 @@ class Units(nn.Module):
 
     scale: th.Tensor
     action_transform: th.Tensor
+    #: What the networks see of each feature until there are scales.
+    stand_in = 0.0
     _read_scale: tuple[int, int, float] = 0, 0, 1.0
 
     def __init__(self, policy: BasePolicy, extractor: nn.Module) -> None:
@@ -150,7 +152,7 @@ class Units(nn.Module):
         """Leave out the features of unknown scale, so that even the first actions do not depend on their units."""
         for part in self.standardizers.values():
             if not part.count:
-                part.transform[1] = 0
+                part.transform[0], part.transform[1] = -1e30 * self.stand_in, 1e-30 * self.stand_in
 
     def observe(self, observations: Any, clips: bool = True) -> None:
         for key, part in self.standardizers.items():

@@ -128,7 +128,7 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
         if is_flat and not self.policy_kwargs.keys() & {"ortho_init", "features_extractor_class"}:
             for initialize in self.INITIALIZERS if self.policy.activation_fn is nn.Tanh else ():
                 initialize(self.policy)
-        if is_flat and self.use_sde:
+        if self.use_sde:
             keep_noise_alive(self.policy)
         gsde.draw_noise(self)
         self._uses_sb3s_loop = False

@@ -8,6 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from numpy.testing import assert_array_equal
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor
 
 import sb3_ext
 from helpers import DEEP, quick, weights
@@ -114,3 +115,19 @@ def test_processes_attributes_and_evaluation():
     assert model.env.get_attr("n_steps") == [7, 7]
     assert not model.env.has_attr("absent")
     model.env.close()
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_sb3s_monitor_and_frame_stack_skip_filler_steps(as_dict):
+    def clock(length):
+        box, wrap = spaces.Box(0, 9, (1,)), (lambda part: {"clock": part}) if as_dict else (lambda part: part)
+        space = spaces.Dict(wrap(box)) if as_dict else box
+        return gym.wrappers.TransformObservation(Counter(length), lambda time: wrap(np.float32([time + 1])), space)
+
+    envs = sb3_ext.GymVecEnv(VectorWrapper(SyncVectorEnv([lambda: clock(3), lambda: clock(4)])))
+    model = quick(
+        "DQN", VecMonitor(VecFrameStack(envs, 2)), policy="MultiInputPolicy" if as_dict else "MlpPolicy"
+    ).learn(40)
+    seen = model.replay_buffer.as_columns()["observations"]
+    assert set(map(tuple, seen["clock"] if as_dict else seen)) == {(0, 1), (1, 2), (2, 3), (3, 4)}
+    assert {(info["r"], info["l"]) for info in model.ep_info_buffer} == {(3, 3), (4, 4)}
