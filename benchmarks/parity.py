@@ -20,7 +20,6 @@ CASES = {(algo, env): 1000 * size for algo, sizes in BUDGETS.items() for env, si
 def row(groups, algo, env):
     sides = groups[f"ext_{algo}", env], groups[algo, env]
     ours, theirs = ([run["score"] for run in side] for side in sides)
-    seconds = [statistics.median(run["seconds"] for run in side) for side in sides]
     chance = mannwhitneyu(ours, theirs).pvalue
     verdict = (
         "alike" if chance >= 0.05 else "better" if statistics.mean(ours) > statistics.mean(theirs) else "**worse**"
@@ -28,7 +27,7 @@ def row(groups, algo, env):
     verdict = verdict if min(map(len, sides)) >= N_SEEDS else "too few seeds"
     means = [f"{statistics.mean(one):.0f} ± {statistics.stdev(one) / len(one) ** 0.5:.0f}" for one in (ours, theirs)]
     title = f"{algo.upper()}, {env}, {CASES[algo, env] // 1000}k"
-    return [title, *means, verdict, "{:.0f}; {:.0f}".format(*seconds), f"{len(ours)}; {len(theirs)}"]
+    return [title, *means, verdict, f"{len(ours)}; {len(theirs)}"]
 
 
 def main():
@@ -45,13 +44,13 @@ def main():
             for (algo, env), n_steps in CASES.items():
                 if algo == name.removeprefix("ext_") and (key := f"{name} {env} {seed}") not in STORE.read():
                     score, seconds = score_and_seconds(["--algo", name, "--env", env, "-n", str(n_steps)], seed)
-                    STORE.add({key: {"score": round(float(score), 1), "seconds": round(seconds, 1)}})
+                    STORE.add({key: {"score": round(float(score), 1)}})
                     print(f"{key}: {score:.1f} in {seconds:.0f} s", flush=True)
     groups = STORE.grouped()
     rows = [
         row(groups, algo, env) for algo, env in CASES if min(len(groups[side + algo, env]) for side in ("", "ext_")) > 1
     ]
-    report.write_table("results.md", "parity", ["Run", "sb3-ext", "SB3", "Verdict", "Seconds", "Seeds"], rows)
+    report.write_table("results.md", "parity", ["Run", "sb3-ext", "SB3", "Verdict", "Seeds"], rows)
 
 
 if __name__ == "__main__":

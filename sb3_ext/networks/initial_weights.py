@@ -7,6 +7,9 @@ from torch import nn
 
 from sb3_ext.networks.units import units_of
 
+#: A smooth network's first weights, as a share of SB3's.
+SMOOTHING = 0.3
+
 
 def _linear_layers(policy: Any, name: str) -> list[nn.Linear]:
     units = units_of(policy)
@@ -35,9 +38,15 @@ def smooth_critic(policy: Any) -> None:
     Otherwise the states that are visited most rise first, and the actor learns to keep to them.
     """
     if layers := _linear_layers(policy, "value_net"):
-        layers[0].weight.data *= 0.3
+        layers[0].weight.data *= SMOOTHING
         nn.init.uniform_(layers[0].bias, -1, 1)
         nn.init.uniform_(layers[-1].bias, -2, 2)
+
+
+def smooth_actor(policy: Any) -> None:
+    """For steps on a handful of samples each, whose noise a sensitive actor would follow."""
+    for first in _linear_layers(policy, "policy_net")[:1]:
+        first.weight.data *= SMOOTHING
 
 
 def keep_noise_alive(policy: Any) -> None:

@@ -120,6 +120,12 @@ def test_the_first_layer_starts_nonlinear_unless_the_user_chose_its_weights(name
         assert first_layer(**options) == (pytest.approx(2 * 3 / 64), 0)
 
 
+@pytest.mark.parametrize(("options", "gain"), [({}, 0.3), ({"auto_scale": False}, 1)])
+def test_a2cs_actor_starts_with_smaller_weights(options, gain):
+    weight = sb3_ext.A2C("MlpPolicy", "Pendulum-v1", **options).policy.mlp_extractor.policy_net[0].weight
+    assert_allclose((weight.T @ weight).detach().cpu(), 2 * gain**2 * np.eye(3), atol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["REINFORCE", "OffPolicyREINFORCE", "ActorCritic", "NPG", "LagrangianPG", "PPO"])
 def test_the_shortest_call_learns(name):
     model = quick(name, "CartPole-v1")
