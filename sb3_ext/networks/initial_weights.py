@@ -54,6 +54,6 @@ def keep_noise_alive(policy: Any) -> None:
     for first in _linear_layers(policy, "policy_net")[:1]:
         if first.weight.any() and not first.bias.any():
             _spread(first)
-    biases = [weight for name, weight in policy.named_parameters() if name.endswith("bias")]
+    biases = [weight for name, weight in policy.named_parameters() if name.endswith("bias") and "value" not in name]
     if (units := units_of(policy)) is not None and not any(bias.any() for bias in biases):
         units.stand_in = 1.0
