@@ -152,6 +152,7 @@ class Units(nn.Module):
         """Leave out the features of unknown scale, so that even the first actions do not depend on their units."""
         for part in self.standardizers.values():
             if not part.count:
+                # A centre so far off swamps any value in rounding, which leaves `stand_in`.
                 part.transform[0], part.transform[1] = -1e30 * self.stand_in, 1e-30 * self.stand_in
 
     def observe(self, observations: Any, clips: bool = True) -> None:
