@@ -7,7 +7,7 @@ from torch import nn
 
 from sb3_ext.networks.units import units_of
 
-#: A smooth network's first weights, as a share of SB3's.
+#: A smooth critic's first weights, as a share of SB3's.
 SMOOTHING = 0.3
 
 
@@ -41,12 +41,6 @@ def smooth_critic(policy: Any) -> None:
         layers[0].weight.data *= SMOOTHING
         nn.init.uniform_(layers[0].bias, -1, 1)
         nn.init.uniform_(layers[-1].bias, -2, 2)
-
-
-def smooth_actor(policy: Any) -> None:
-    """For steps on a handful of samples each, whose noise a sensitive actor would follow."""
-    for first in _linear_layers(policy, "policy_net")[:1]:
-        first.weight.data *= SMOOTHING
 
 
 def keep_noise_alive(policy: Any) -> None:

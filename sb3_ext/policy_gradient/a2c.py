@@ -7,7 +7,6 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_ext.common.arguments import with_arguments
 from sb3_ext.common.checks import check_number
-from sb3_ext.networks.initial_weights import smooth_actor, smooth_critic
 from sb3_ext.policy_gradient.actor_critic import ActorCritic, n_step_update, rms_prop_kwargs
 from sb3_ext.policy_gradient.base import PolicyGradientAlgorithm
 from sb3_ext.policy_gradient.rollout import ESTIMATES, Rollout
@@ -33,7 +32,7 @@ class A2C(PolicyGradientAlgorithm, sb3.A2C):
     normalize_advantage: bool = False
 
     TWIN, EDITABLE, LIKE, LOG_INTERVAL = sb3.A2C, ESTIMATES, ActorCritic, ActorCritic.LOG_INTERVAL
-    INITIALIZERS = smooth_actor, smooth_critic
+    INITIALIZERS = ActorCritic.INITIALIZERS
     BUILT_IN = *PolicyGradientAlgorithm.BUILT_IN, "use_rms_prop", "rms_prop_eps"
     _default_policy_kwargs = rms_prop_kwargs
 

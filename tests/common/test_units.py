@@ -109,7 +109,7 @@ def test_a_resumed_model_draws_new_numbers_unless_it_is_seeded_again(name):
     assert resumed(start, seed=5)[1][1] == resumed(second, seed=5)[1][1] != seen[1]
 
 
-@pytest.mark.parametrize("name", ["REINFORCE", "OffPolicyREINFORCE", "ActorCritic", "A3C"])
+@pytest.mark.parametrize("name", ["REINFORCE", "OffPolicyREINFORCE", "ActorCritic", "A2C", "A3C"])
 def test_the_first_layer_starts_nonlinear_unless_the_user_chose_its_weights(name):
     def first_layer(**options):
         layer = getattr(sb3_ext, name)("MlpPolicy", "Pendulum-v1", seed=0, **options).policy.mlp_extractor.policy_net[0]
@@ -118,12 +118,6 @@ def test_the_first_layer_starts_nonlinear_unless_the_user_chose_its_weights(name
     assert first_layer() == (pytest.approx(1), pytest.approx(1 / 3, abs=0.1))
     for options in ({"auto_scale": False}, {"policy_kwargs": {"ortho_init": True}}):
         assert first_layer(**options) == (pytest.approx(2 * 3 / 64), 0)
-
-
-@pytest.mark.parametrize(("options", "gain"), [({}, 0.3), ({"auto_scale": False}, 1)])
-def test_a2cs_actor_starts_with_smaller_weights(options, gain):
-    weight = sb3_ext.A2C("MlpPolicy", "Pendulum-v1", **options).policy.mlp_extractor.policy_net[0].weight
-    assert_allclose((weight.T @ weight).detach().cpu(), 2 * gain**2 * np.eye(3), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["REINFORCE", "OffPolicyREINFORCE", "ActorCritic", "NPG", "LagrangianPG", "PPO"])

@@ -222,10 +222,9 @@ def test_gsde_explores_from_the_first_step(name, layers):
     assert np.std(seen, axis=0).min() > 0.2
 
 
-@pytest.mark.parametrize("name", ["PPO", "A2C"])
-def test_a_rise_in_all_values_reaches_states_not_yet_seen(name):
+def test_a_rise_in_all_of_ppos_values_reaches_states_not_yet_seen():
     def rise_far_away(**options):
-        policy = getattr(sb3_ext, name)("MlpPolicy", "CartPole-v1", seed=0, device="cpu", **options).policy
+        policy = sb3_ext.PPO("MlpPolicy", "CartPole-v1", seed=0, device="cpu", **options).policy
         seen, optimizer = th.randn(128, 4), th.optim.Adam(policy.parameters(), 1e-3)
         for _ in range(40):
             optimizer.zero_grad()
