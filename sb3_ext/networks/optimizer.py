@@ -1,8 +1,8 @@
-"""One clipped step of the user's optimizer, with a fused path for plain Adam, AdamW and RMSprop on the CPU."""
+"""One clipped step of the user's optimizer, with a fused path for plain Adam, AdamW, RMSprop and SGD on the CPU."""
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -18,8 +18,16 @@ from sb3_ext.ops.jit import vectorized
 DIVERGED = "Training diverged: the gradient is NaN or overflows. The weights are as before this update."
 #: Optimizers square the gradient in single precision.
 MAX_GRADIENT_NORM = 1e19
-#: Below this rate an adaptive step cannot overflow, so its result needs no check.
+#: Below this rate a step cannot overflow, so its result needs no check.
 MAX_FUSED_RATE = 1e6
+#: The moments of a dead unit decay into denormal numbers, which many processors handle very slowly.
+_TINY = np.float32(1e-30)
+_STATE_KEYS: dict[type, tuple[str, ...]] = {
+    th.optim.Adam: ("exp_avg", "exp_avg_sq"),
+    th.optim.AdamW: ("exp_avg", "exp_avg_sq"),
+    th.optim.RMSprop: ("square_avg",),
+    th.optim.SGD: ("momentum_buffer",),
+}
 
 
 @vectorized
@@ -40,14 +48,22 @@ def _adaptive_step(
     count = np.float64(steps[0]) if corrects_bias else np.inf
     step_size, unbias = np.float32(learning_rate / (1 - beta1**count)), np.float32(1 / math.sqrt(1 - beta2**count))
     mean_rate, square_rate, offset = np.float32(1 - beta1), np.float32(1 - beta2), np.float32(epsilon)
-    # The moments of a dead unit decay into denormal numbers, which many processors handle very slowly.
-    tiny, zero = np.float32(1e-30), np.float32(0)
     for index in range(len(values)):
         mean = means[index] + mean_rate * (gradient[index] - means[index])
         square = squares[index] + square_rate * (gradient[index] * gradient[index] - squares[index])
-        means[index] = mean if abs(mean) > tiny else zero
-        squares[index] = square if square > tiny else zero
+        means[index] = mean if abs(mean) > _TINY else np.float32(0)
+        squares[index] = square if square > _TINY else np.float32(0)
         values[index] -= step_size * mean / (np.sqrt(square) * unbias + offset)
+
+
+@vectorized
+def _momentum_step(
+    values: np.ndarray, gradient: np.ndarray, _: np.ndarray, sums: np.ndarray, __: np.ndarray, rate: float, keep: float
+) -> None:
+    for index in range(len(values)):
+        total = np.float32(keep) * sums[index] + gradient[index]
+        sums[index] = total if abs(total) > _TINY else np.float32(0)
+        values[index] -= np.float32(rate) * total
 
 
 class _FlatState:
@@ -74,7 +90,7 @@ class _FlatState:
             steps = th.stack(counts)
             if counts[0].is_shared() or (steps != steps[0]).any():  # Moving shared state would end the sharing.
                 return None
-        keys = ("exp_avg", "exp_avg_sq") if isinstance(optimizer, th.optim.Adam) else ("square_avg",)
+        keys = _STATE_KEYS[type(optimizer)]
         blocks = [
             vector.gather([s.get(key, th.zeros_like(p)) for s, p in zip(states, vector.tensors, strict=True)])
             for key in keys
@@ -98,8 +114,8 @@ def _flat_state(optimizer: th.optim.Optimizer, vector: ParameterVector) -> list[
     return state.arrays
 
 
-def _fused_settings(optimizer: th.optim.Optimizer) -> tuple[float, float, float, float, bool] | None:
-    """The last arguments of `_adaptive_step`, or None unless this is plain Adam, AdamW or RMSprop."""
+def _fused_step(optimizer: th.optim.Optimizer) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
+    """The loop that does this optimizer's work, and its last arguments; None if there is no such loop."""
     group = optimizer.param_groups[0]
     hooked = (
         optimizer._optimizer_step_pre_hooks
@@ -108,19 +124,15 @@ def _fused_settings(optimizer: th.optim.Optimizer) -> tuple[float, float, float,
         or _global_optimizer_post_hooks
         or not is_stock(optimizer, "step")
     )
-    coupled_decay = group.get("weight_decay") and not group.get("decoupled_weight_decay")
-    if (
-        hooked
-        or len(optimizer.param_groups) > 1
-        or coupled_decay
-        or group.get("maximize")
-        or group["lr"] > MAX_FUSED_RATE
-    ):
+    if hooked or len(optimizer.param_groups) > 1 or group.get("maximize") or group["lr"] > MAX_FUSED_RATE:
         return None
-    if type(optimizer) in (th.optim.Adam, th.optim.AdamW) and not group["amsgrad"]:
-        return float(group["lr"]), float(group["betas"][0]), float(group["betas"][1]), float(group["eps"]), True
-    if type(optimizer) is th.optim.RMSprop and not (group["momentum"] or group["centered"]):
-        return float(group["lr"]), 0.0, float(group["alpha"]), float(group["eps"]), False
+    kind, rate = type(optimizer), float(group["lr"])
+    if kind in (th.optim.Adam, th.optim.AdamW) and not group["amsgrad"]:
+        return _adaptive_step, (rate, float(group["betas"][0]), float(group["betas"][1]), float(group["eps"]), True)
+    if kind is th.optim.RMSprop and not (group["momentum"] or group["centered"]):
+        return _adaptive_step, (rate, 0.0, float(group["alpha"]), float(group["eps"]), False)
+    if kind is th.optim.SGD and not (group["dampening"] or group["nesterov"]):
+        return _momentum_step, (rate, float(group["momentum"]))
     return None
 
 
@@ -137,7 +149,7 @@ def optimizers_without_dynamo() -> Iterator[None]:
 
 
 def is_fused(optimizer: th.optim.Optimizer) -> bool:
-    return _fused_settings(optimizer) is not None
+    return _fused_step(optimizer) is not None
 
 
 def descend(
@@ -158,13 +170,17 @@ def descend(
         for vector in vectors:
             vector.gradient *= max_norm / (norm + 1e-6)
 
-    if not others and (settings := _fused_settings(optimizer)):
+    if not others and (fused := _fused_step(optimizer)):
         states: list[Any] = [_flat_state(optimizer, vector) for vector in vectors]
         if None not in states:
-            for vector, (means, squares, steps) in zip(vectors, states, strict=True):
-                if decay := optimizer.param_groups[0]["weight_decay"]:
+            (step, settings), group = fused, optimizer.param_groups[0]
+            for vector, state in zip(vectors, states, strict=True):
+                gradient, decay = vector.gradient, group["weight_decay"]
+                if decay and group.get("decoupled_weight_decay"):
                     vector.values *= 1 - settings[0] * decay
-                _adaptive_step(vector.values, vector.gradient, means, squares, steps, *settings)
+                elif decay:
+                    gradient = gradient + np.float32(decay) * vector.values
+                step(vector.values, gradient, *state, *settings)
             return norm
 
     for group in optimizer.param_groups:

@@ -1,6 +1,7 @@
 """The NumPy path against autograd, and against whatever a user does to the policy."""
 
 import copy
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from sb3_ext.common.observations import join
 from sb3_ext.networks import numpy_convolution
 from sb3_ext.networks.actor_critic import JointTape
 from sb3_ext.networks.numpy_network import NumpyNetwork
+from sb3_ext.networks.optimizer import is_fused
 from sb3_ext.networks.torch_network import TorchNetwork
 from sb3_ext.policy_gradient.rollout import Rollout
 from toy_envs import IMAGE, MIXED, VECTOR, Noise
@@ -113,7 +115,7 @@ def test_large_images_and_flat_boards(shape):
 
 
 def test_a_wide_network_never_alternates_between_numpy_and_torch():
-    model = quick("Retrace", Noise(), policy_kwargs={"net_arch": [256, 256], "optimizer_class": th.optim.SGD})
+    model = quick("Retrace", Noise(), policy_kwargs={"net_arch": [256, 256], "optimizer_class": th.optim.Adagrad})
     assert type(model._online) is type(model._target) is TorchNetwork
 
 
@@ -134,17 +136,24 @@ def test_both_paths_learn_the_same_weights(name):
     th.testing.assert_close(*states, atol=1e-3, rtol=1e-2)
 
 
-@pytest.mark.parametrize("optimizer", [th.optim.Adam, th.optim.AdamW, th.optim.RMSprop])
+@pytest.mark.parametrize(
+    ("optimizer", "settings"),
+    [(kind, {"eps": 1e-5}) for kind in (th.optim.Adam, th.optim.AdamW, th.optim.RMSprop)]
+    + [(th.optim.SGD, {"momentum": momentum}) for momentum in (0, 0.9)],
+)
 @pytest.mark.parametrize("decay", [0, 0.5])
-def test_the_fused_step_is_torchs(optimizer, decay):
-    def trained(fused):
-        options = {"optimizer_class": optimizer, "optimizer_kwargs": {"weight_decay": decay, "eps": 1e-5}}
+def test_the_fused_step_is_torchs_and_each_goes_on_from_the_others_state(optimizer, settings, decay):
+    def trained(*fused):
+        options = {"optimizer_class": optimizer, "optimizer_kwargs": {"weight_decay": decay, **settings}}
         model = quick("Retrace", Noise(), learning_rate=0.003, policy_kwargs=options)
-        if not fused:
-            model.policy.optimizer.register_step_post_hook(lambda *_: None)
-        return weights(model.learn(40))
+        for now in fused:
+            with nullcontext() if now else model.policy.optimizer.register_step_post_hook(lambda *_: None):
+                assert is_fused(model.policy.optimizer) == now
+                model.learn(16, reset_num_timesteps=False)
+        return weights(model)
 
-    assert_allclose(trained(True), trained(False), atol=2e-5)
+    for fused in (True, True, True), (True, False, True), (False, True, False):
+        assert_allclose(trained(*fused), trained(False, False, False), atol=2e-5)
 
 
 @pytest.mark.parametrize("action_space", [VECTOR, spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3)])
