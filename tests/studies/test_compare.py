@@ -73,7 +73,8 @@ def test_agents_of_every_library_and_kind(tmp_path):
 def test_a_study_resumes_and_never_mistakes_another_runs_result(tmp_path):
     def study(rate, seeds, slip=0.0):
         agents = {"q": ("qlearning", {"learning_rate": lambda _: rate})}
-        return compare(agents, {"grid": lambda: gym.make("Grid/Random-v0", slip=slip)}, 50, seeds, tmp_path, **SHORT)
+        envs = {"grid": lambda: gym.make("Grid/Random-v0", slip=slip, max_episode_steps=20)}
+        return compare(agents, envs, 50, seeds, tmp_path, **SHORT)
 
     first, files = study(0.5, 1), kept(tmp_path)
     assert first.curves.items() <= study(0.5, 2).curves.items()

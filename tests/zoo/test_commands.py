@@ -1,5 +1,6 @@
 """`sb3-ext train`, `enjoy` and `show`."""
 
+import gc
 import os
 import random
 import subprocess
@@ -25,7 +26,7 @@ from scripted import demonstrations
 
 def in_process(function, folder):
     paths = [str(Path(__file__).parent), *sys.path]
-    code = f"import sys; sys.path[:0] = {paths!r}; import test_commands; test_commands.{function}()"
+    code = f"import sys; sys.path[:0] = {paths!r}; import conftest, test_commands; test_commands.{function}()"
     result = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-3000:]
     return result.stdout
@@ -44,6 +45,7 @@ def train_enjoy_and_tune_everything():
 
     demonstrations("CartPole-v1", n_episodes=1).save("it's: a file.npz")
     for name, agent in AGENTS.items():
+        gc.freeze()  # The Zoo collects garbage after each trial.
         which, how = options_for(name, agent)
         main(["train", *which, *how, "--eval-freq", "50"])
         main(["enjoy", *which, "-n", "5", "--no-render"])
