@@ -161,6 +161,8 @@ class _Converter:
             return [numpy_layers.normalization(module.eps)]
         if not all(map(_is_plain, module._parameters.values())):
             raise UnknownError
+        if parameters is not None and not set(module.parameters()) <= set(parameters.tensors):
+            raise UnknownError  # Part of the extractor is another network's.
         self.weight_ids += map(id, module.parameters())
         if flat and kind is nn.Linear:
             return [numpy_layers.Linear(module, parameters)]

@@ -3,7 +3,8 @@
 import dis
 import operator
 from collections.abc import Callable, Iterator
-from types import CodeType, ModuleType
+from itertools import filterfalse
+from types import CodeType, EllipsisType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ _FUNCTIONS |= dict.fromkeys([th.cat, th.concat], "cat") | dict.fromkeys([th.add,
 _FUNCTIONS |= {th.flatten: "flatten", operator.getitem: "getitem", operator.mul: "mul", operator.truediv: "div"}
 #: Beside a module's own layers, methods and settings, the only names that its code may use.
 _NAMES = {*_FUNCTIONS.values(), "concat", "float", "nn", "functional", "items", "keys", "values", "append"}
+_NAMES |= {"view", "reshape", "size", "shape"}
 _BUILTINS = {"range", "len", "enumerate", "zip", "list", "tuple"}
 
 
@@ -94,7 +96,7 @@ def _operations(node: fx.Node, root: nn.Module, convert: Callable[[nn.Module], l
     )
     rest: Any = [*node.args[1:], *(value for key, value in node.kwargs.items() if key != "inplace")]
     match name, rest:
-        case ("float", []) | ("flatten", [1]):
+        case ("float", []) | ("flatten", [1]) | ("view" | "reshape", [_, -1] | [-1, _]):
             return []
         case ("cat", [1 | -1]):
             return [JOIN]
@@ -106,11 +108,19 @@ def _operations(node: fx.Node, root: nn.Module, convert: Callable[[nn.Module], l
             return [_scaling(1 / divisor)]
         case ("getitem", [str() as key]):
             return [Columns(keys[key])]
-        case ("getitem", [(slice(start=None, stop=None, step=None), slice() as columns)]):
+        case ("getitem", [(slice(start=None, stop=None, step=None) | EllipsisType(), slice() as columns)]):
             return [Columns(columns)]
-        case (str(), [] | [0.01]) if name in _ACTIVATIONS and (not rest or name == "leaky_relu"):
+        case ("leaky_relu", [float() as slope]):
+            return convert(nn.LeakyReLU(slope))
+        case (str(), []) if name in _ACTIVATIONS:
             return convert(_ACTIVATIONS[name]())
     raise UnknownError
+
+
+def _is_size(node: Any) -> bool:
+    """Whether it reads an array's shape, and not its values."""
+    reads = (node.op, node.target) in (("call_method", "size"), ("call_function", getattr))
+    return reads or (node.target is operator.getitem and _is_size(node.args[0]))
 
 
 def trace(root: nn.Module, method: str, convert: Callable[[nn.Module], list[Layer]], keys: dict[str, slice]) -> Graph:
@@ -128,18 +138,18 @@ def trace(root: nn.Module, method: str, convert: Callable[[nn.Module], list[Laye
     except Exception as error:  # Such as a branch on the data. If it is a real fault, autograd will report it.
         raise UnknownError from error
     nodes, places = list[Node](), {first: 0}
-    for step in steps:
+    for step in filterfalse(_is_size, steps):
         operations = _operations(step, root, convert, keys)
-        inputs: Any = (
-            step.args[0] if operations == [JOIN] else step.args if operations == [SUM] else step.all_input_nodes
-        )
-        if not step.users or not all(isinstance(one, fx.Node) for one in inputs):
+        inputs: Any = step.args[0] if operations == [JOIN] else step.args
+        if operations not in ([JOIN], [SUM]):
+            inputs = step.all_input_nodes[: None if operations else 1]
+        if not step.users or not all(isinstance(one, fx.Node) and one in places for one in inputs):
             raise UnknownError
         sources = [places[one] for one in inputs]
         for operation in operations:
             nodes.append(Node(operation, sources))
             sources = [len(nodes)]
         places[step] = sources[0]
-    if not isinstance(result := last.args[0], fx.Node) or places[result] != len(nodes):
+    if not isinstance(result := last.args[0], fx.Node) or places.get(result) != len(nodes):
         raise UnknownError
     return Graph(nodes)

@@ -33,10 +33,10 @@ class Residual(BaseFeaturesExtractor):
         self.first, self.blocks = nn.Linear(3, 6), nn.ModuleList([Block(), Block()])
 
     def forward(self, observations):
-        features = th.relu(self.first(observations))
+        features = functional.leaky_relu(self.first(observations.view(observations.size(0), -1)), 0.2)
         for block in self.blocks:
             features = block(features)
-        return th.cat([features, observations[:, 1:] / 2], dim=1)
+        return th.cat([features.reshape(features.shape[0], -1), observations[..., 1:] / 2], dim=1)
 
 
 class ByKey(BaseFeaturesExtractor):
@@ -141,6 +141,32 @@ class Wavy(Plain):
         return self.layer(observations).sin()
 
 
-@pytest.mark.parametrize("kind", [Counting, Remembering, Moody, Twice, Aliased, Wavy])
+class Sized(Plain):
+    def forward(self, observations):
+        return self.layer(observations) * observations.size(0)
+
+
+class Regrouped(Plain):
+    def forward(self, observations):
+        return th.cat([self.layer(observations).view(-1, 1)[:, :1].view(-1, 3)[:, :2], observations[:, :1]], 1)
+
+
+class WithSpare(Plain):
+    def __init__(self, space):
+        super().__init__(space)
+        self.spare = nn.Linear(3, 1)
+
+    def forward(self, observations):
+        return self.layer(observations)
+
+
+@pytest.mark.parametrize("name", ["PPO", "NPG", "REINFORCE", "DQN"])
+@pytest.mark.parametrize("kind", [WithSpare, Regrouped])
+def test_a_layer_that_forward_leaves_out_and_passing_shapes_change_nothing(name, kind):
+    plain, general = with_extractor(name, kind).learn(48), force_autograd(with_extractor(name, kind)).learn(48)
+    assert_allclose(weights(plain), weights(general), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [Counting, Remembering, Moody, Twice, Aliased, Wavy, Sized])
 def test_anything_else_runs_in_torch(kind):
     assert not is_fast(with_extractor("DQN", kind).learn(20))
