@@ -119,6 +119,8 @@ class Agent(BaseAlgorithm):
     ON_CPU: ClassVar[bool] = False
     #: False while an agent learns from a log alone.
     _steps_env = True
+    #: Whether a `VecNormalize` changed the observations that it last learned from.
+    _saw_normalized = False
     #: The env's own, if SB3 moves the channels of its images first.
     _raw_observation_space = cast(Any, None)
 
@@ -131,6 +133,7 @@ class Agent(BaseAlgorithm):
         sb3_internals.initialize(self, self.SB3_BASE, for_sb3 | ({"device": "cpu"} if self.ON_CPU else {}))
         converted = {"policy", "env", "device", "policy_kwargs", "observation_space", "action_space"}
         vars(self).update({name: given[name] for name in given.keys() - converted})
+        vars(self).update({name: given[name] or {} for name in given if name.endswith("_buffer_kwargs")})
         self.format_version = FORMAT_VERSION
         #: True from an action until its result is known. If learning ends in between, the env has moved on unseen.
         self._step_pending = False
@@ -262,7 +265,7 @@ class Agent(BaseAlgorithm):
         progress_bar: bool = False,
     ) -> Self:
         """As in SB3. By default, logs go under the class's name and as often as suits the algorithm."""
-        self._waiting, tb_log_name = False, tb_log_name or type(self).__name__
+        self._waiting, tb_log_name = False, tb_log_name or (self.TWIN or type(self)).__name__
         self._log_interval = log_interval = self.LOG_INTERVAL if log_interval == -1 else log_interval
         with interrupts.deferred(lambda: self._waiting), sb3_internals.env_for_callbacks(self, not self._steps_env):
             total_timesteps, callback = self._setup_learn(
@@ -319,6 +322,7 @@ class Agent(BaseAlgorithm):
             self._last_obs, self._step_pending = None, False
         if reset_num_timesteps and type(self.learning_rate) is FallingRate:
             self.learning_rate.restart()
+        self._saw_normalized = getattr(self._vec_normalize_env, "norm_obs", False)
         if not self._steps_env:
             options = callback, reset_num_timesteps, tb_log_name, progress_bar
             self._watched = callback is not None or progress_bar

@@ -1,7 +1,7 @@
 """A policy as an ONNX file: raw observations, and a mask, in; the deterministic action out."""
 
+import logging
 import warnings
-from copy import deepcopy
 from inspect import signature
 from typing import Any
 
@@ -15,6 +15,7 @@ from sb3_ext.common.extras import import_extra
 from sb3_ext.common.files import PathLike, atomic_writer
 from sb3_ext.common.masks import KEY, choice_sizes, has_mask_key
 from sb3_ext.networks.actor_critic import has_own_distribution
+from sb3_ext.networks.modules import copy_of
 from sb3_ext.networks.stock import overridden
 from sb3_ext.networks.units import WHOLE
 from sb3_ext.ops.joint_actions import combinations
@@ -33,7 +34,7 @@ class Deployed(nn.Module):
 
     def __init__(self, agent: Any) -> None:
         super().__init__()
-        self.policy, self.normalizer = deepcopy(agent.policy).cpu().float(), agent.get_vec_normalize_env()
+        self.policy, self.normalizer = copy_of(agent.policy).cpu().float(), agent.get_vec_normalize_env()
         self.policy.set_training_mode(False)
         self.sizes, self.seen = choice_sizes(agent.action_space), _parts(agent.observation_space)
         self.given = _parts(agent._raw_observation_space or agent.observation_space)
@@ -98,7 +99,13 @@ def export(agent: Any, path: PathLike) -> None:
         raise ValueError(
             f"A {names[0]} of your own works on arrays, and cannot be exported. Override the policy's _predict."
         )
+    if agent._saw_normalized and agent.get_vec_normalize_env() is None:
+        raise ValueError(
+            "This model learned under a VecNormalize, whose statistics belong in the file. Load it with "
+            "env=VecNormalize.load(...)."
+        )
     import_extra("onnxscript", "onnx")
+    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # It asks for torchvision.
     module, batch = Deployed(agent).eval(), th.export.Dim("batch")
     examples = tuple(th.from_numpy(np.zeros((3, *part.shape), part.dtype)) for part in module.given.values())
     module(*examples)  # So that an error is not wrapped in the exporter's report.
@@ -107,7 +114,8 @@ def export(agent: Any, path: PathLike) -> None:
     th.distributions.Distribution.set_default_validate_args(False)
     try:
         with warnings.catch_warnings(action="ignore"):
-            options: Any = {"input_names": list(module.given), "output_names": ["action"], "verbose": False}
+            inputs = [f"{WHOLE}.{key}" if key == "action" else key for key in module.given]
+            options: Any = {"input_names": inputs, "output_names": ["action"], "verbose": False}
             shapes = (tuple({0: batch} for _ in examples),)
             program: Any = th.onnx.export(module, examples, dynamo=True, dynamic_shapes=shapes, **options)
     finally:

@@ -121,7 +121,9 @@ def migrated(stored: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
     masked = stored.get("_last_masks") is not None or algorithm_of(stored) == "MaskablePPO"
     for kind in ("rollout", "replay"):  # SB3 stores the class that it chose, though the user named none.
         if _module_of(stored, f"{kind}_buffer_class").endswith(("3.common.buffers", "maskable.buffers")):
-            settings |= {f"{kind}_buffer_class": None, f"{kind}_buffer_kwargs": None}
+            settings |= {f"{kind}_buffer_class": None, f"{kind}_buffer_kwargs": {}}
+    if "vf_coef" in stored:  # Off-policy agents keep this observation even without a VecNormalize.
+        settings["_saw_normalized"] = stored.get("_last_original_obs") is not None
     if "line_search_max_iter" in stored:
         settings["max_grad_norm"] = None
     return settings | {"use_masks": masked, "_mask_memory": None, "_policy_defaults": {}}

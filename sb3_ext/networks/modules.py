@@ -1,6 +1,7 @@
 """The torch modules that SB3 lacks."""
 
 import math
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -90,3 +91,16 @@ class NormalizedReLU(nn.Module):
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
         return (inputs if self.is_plain else nn.functional.layer_norm(inputs, inputs.shape[-1:])).relu()
+
+
+class _Detaching(th.overrides.TorchFunctionMode):
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is th.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **kwargs or {})
+
+
+def copy_of(module: Any) -> Any:
+    """A deep copy, even of a module that holds results of its last pass, as a policy holds its distribution."""
+    with _Detaching():
+        return deepcopy(module)

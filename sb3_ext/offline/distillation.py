@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from sb3_ext.common.observations import join, select
 from sb3_ext.data.collect import play
 from sb3_ext.data.demonstrations import Demonstrations
 from sb3_ext.data.transitions import Transitions
+from sb3_ext.networks.modules import copy_of
 from sb3_ext.networks.torch_network import as_tensors
 from sb3_ext.networks.units import RETURN_SIZE, units_of
 from sb3_ext.offline.logged_steps import chunks
@@ -166,7 +166,7 @@ class _Lesson:
             for layers, run in stacks.items() if plain else ():
                 if isinstance(layers, nn.Sequential):
                     stack.enter_context(_standardized(layers, run))
-            target, optimizer = deepcopy(self.critic), th.optim.Adam(model.policy.parameters(), fused=True)
+            target, optimizer = copy_of(self.critic), th.optim.Adam(model.policy.parameters(), fused=True)
             for done in range(N_UPDATES):
                 optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - done / N_UPDATES)
                 optimizer.zero_grad()

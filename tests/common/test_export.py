@@ -4,13 +4,15 @@ import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
+import stable_baselines3 as sb3
+import torch as th
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from helpers import DEEP, quick, randomize
-from sb3_ext import Demonstrations
+from sb3_ext import A2C, DQN, Demonstrations
 from sb3_ext.common.export import Deployed
 from sb3_ext.common.masks import choice_sizes
 from sb3_ext.common.observations import join
@@ -84,3 +86,29 @@ def test_images_are_taken_as_the_latest_env_gives_them():
     model = quick("A2C", Noise(spaces.Box(0, 255, (3, 36, 36), np.uint8)), "CnnPolicy")
     model.set_env(Noise(IMAGE))
     assert Deployed(model).given == {"observation": IMAGE}
+
+
+def test_a_policy_that_holds_the_results_of_a_pass_is_exported(tmp_path):
+    options = {"use_sde": True, "policy_kwargs": {"squash_output": True}}
+    sb3.A2C("MlpPolicy", "Pendulum-v1", **options).learn(10).save(tmp_path / "theirs")
+    model, observations = A2C.load(tmp_path / "theirs", device="cpu"), np.float32([[1, 0, 2], [0, 1, -3]])
+    model.policy(th.tensor(observations))
+    model.export(tmp_path / "policy")
+    assert_allclose(
+        run(tmp_path / "policy.onnx", observations), model.predict(observations, deterministic=True)[0], 1e-3
+    )
+
+
+def test_an_observation_may_have_the_outputs_name(tmp_path):
+    model = randomize(quick("A2C", Noise(spaces.Dict(action=THRUST), THRUST), "MultiInputPolicy"), 0.01)
+    model.export(tmp_path / "policy")
+    last = np.float32([[3, 1]])
+    wanted = model.predict({"action": last}, deterministic=True)[0]
+    assert_allclose(run(tmp_path / "policy.onnx", {"observation.action": last}), wanted, 1e-3)
+
+
+@pytest.mark.parametrize(("trainer", "loader"), [(A2C, A2C), (sb3.A2C, A2C), (DQN, DQN)])
+def test_a_model_is_not_exported_without_its_vec_normalize(trainer, loader, tmp_path):
+    trainer("MlpPolicy", VecNormalize(make_vec_env("CartPole-v1"))).learn(10).save(tmp_path / "model")
+    with pytest.raises(ValueError, match=r"env=VecNormalize\.load"):
+        loader.load(tmp_path / "model").export(tmp_path / "policy")
