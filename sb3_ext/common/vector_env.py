@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers.vector import DictInfoToList
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
@@ -66,6 +67,7 @@ class GymVecEnv(VecEnv):
     """
 
     def __init__(self, vector: VectorEnv) -> None:
+        vector = vector.env if type(vector) is DictInfoToList else vector
         self.vector: Any = vector
         base: Any = getattr(vector, "unwrapped", vector)
         # Gymnasium's own vector envs may share one metadata dict, so theirs can be another's.
@@ -156,7 +158,9 @@ class GymVecEnv(VecEnv):
             if timed_out and self.masks is not None and (KEY not in info or self._asks_sub_envs):
                 info[FINAL_MASK] = self.masks[index].copy()
         info["terminal_observation"], info["TimeLimit.truncated"] = final, timed_out
-        if "episode" not in info:  # A wrapper that records episodes knows their rewards before any scaling.
+        # A wrapper that records episodes knows their rewards before any scaling. But Gymnasium's starts all its counts
+        # anew when one env is reset.
+        if not (isinstance(recorded := info.get("episode"), dict) and recorded.get("l", 0) >= self.lengths[index]):
             seconds = round(time.time() - self._began, 6)
             info["episode"] = {"r": round(self.returns.item(index), 6), "l": self.lengths.item(index), "t": seconds}
 

@@ -259,7 +259,7 @@ class PolicyGradientAlgorithm(Agent, OnPolicyAlgorithm):
     def _advance(self, callback: BaseCallback) -> bool:
         """The scales stay fixed while a rollout is collected and learned from, except that the first one sets them."""
         assert self.env is not None
-        scaler = self._scaler
+        scaler, self._locals["iteration"] = self._scaler, self._iteration
         only_sets_scales = scaler is not None and scaler.is_blank
         if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self.n_steps):
             return False

@@ -68,6 +68,8 @@ def check_fit(agent: Any, buffer: Any) -> None:
         raise ValueError(f"prioritized cannot be used with a {name}, which keeps no priorities. {cure}")
     if agent.n_steps != (n_steps := getattr(buffer, "n_steps", 1)):
         raise ValueError(f"n_steps must be {n_steps} with this {name}, not {agent.n_steps}. {cure}")
+    if agent.env is not None and buffer.n_envs != agent.n_envs:
+        raise ValueError(f"This {name} is for {buffer.n_envs} envs, and the model has {agent.n_envs}. {cure}")
     if getattr(agent.env, "has_filler_steps", False):
         raise ValueError(f"A {name} cannot leave out the steps of next-step autoreset. Use another autoreset_mode.")
     if agent._last_masks is not None and not has_mask_key(agent.observation_space):

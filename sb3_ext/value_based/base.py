@@ -350,7 +350,7 @@ class ValueBasedAlgorithm(Agent, DQN):
     ) -> tuple[int, BaseCallback]:
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
         self._prepare_buffer(self.replay_buffer)
-        if reset_num_timesteps:
+        if reset_num_timesteps or self.TWIN:
             self._annealing = 0.0
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         self._anneal()

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor
 
 import sb3_ext
 from helpers import DEEP, quick, weights
+from toy_envs import Noise
 
 ONLINE = [name for name in DEEP if name not in ("BC", "DQfD", "OfflineDQN")]
 #: The last cannot reset one env alone, so it takes filler steps.
@@ -131,3 +132,11 @@ def test_sb3s_monitor_and_frame_stack_skip_filler_steps(as_dict):
     seen = model.replay_buffer.as_columns()["observations"]
     assert set(map(tuple, seen["clock"] if as_dict else seen)) == {(0, 1), (1, 2), (2, 3), (3, 4)}
     assert {(info["r"], info["l"]) for info in model.ep_info_buffer} == {(3, 3), (4, 4)}
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+@pytest.mark.parametrize("wrap", [lambda envs: envs, gym.wrappers.vector.DictInfoToList])
+def test_gymnasiums_own_statistics_leave_the_logged_episodes_right(mode, wrap):
+    envs = SyncVectorEnv([lambda length=length: Noise(length=length) for length in (3, 7)], autoreset_mode=mode)
+    model = quick("DQN", wrap(gym.wrappers.vector.RecordEpisodeStatistics(envs))).learn(60)
+    assert {episode["l"] for episode in model.ep_info_buffer} == {3, 7}

@@ -19,7 +19,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_ext
-from helpers import QUICK, force_autograd, quick, randomize, record_logs, weights
+from helpers import QUICK, At, force_autograd, quick, randomize, record_logs, weights
 from toy_envs import VECTOR, Noise
 
 TWINS = ["PPO", "A2C", "TRPO", "DQN"]
@@ -236,3 +236,26 @@ def test_a_rise_in_all_of_ppos_values_reaches_states_not_yet_seen():
 
     assert rise_far_away() > 0.9
     assert rise_far_away(policy_kwargs={"ortho_init": True}) < 0.7
+
+
+@pytest.mark.parametrize("name", ["PPO", "A2C", "TRPO", "DQN"])
+def test_sb3_opens_a_model_without_scales(name, tmp_path):
+    model = quick(name, "CartPole-v1", auto_scale=False).learn(20)
+    model.save(tmp_path / "ours")
+    theirs = model.TWIN.load(tmp_path / "ours", gym.make("CartPole-v1"))
+    assert np.array_equal(weights(theirs), weights(model))
+
+
+def test_a_longer_second_call_explores_again_as_in_sb3():
+    def rate(kind):
+        model = kind("MlpPolicy", "CartPole-v1", buffer_size=99).learn(20)
+        return model.learn(980, At(31), reset_num_timesteps=False).exploration_rate
+
+    assert rate(sb3_ext.DQN) == pytest.approx(rate(sb3_ext.DQN.TWIN), abs=0.01)
+
+
+def test_a_subclass_logs_under_sb3s_name_and_its_callbacks_count_iterations(tmp_path):
+    seen = []
+    model = type("Mine", (sb3_ext.A2C,), {})("MlpPolicy", "CartPole-v1", n_steps=2, tensorboard_log=str(tmp_path))
+    model.learn(4, lambda names, _: seen.append(names["iteration"]) or True)
+    assert (seen, [path.name for path in tmp_path.iterdir()]) == ([0, 0, 1, 1], ["A2C_1"])

@@ -1,8 +1,9 @@
 """SB3's own replay buffers under our value-based agents."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
-from stable_baselines3 import HerReplayBuffer
+from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 
@@ -51,3 +52,9 @@ def test_a_users_sample_is_what_is_learned_from():
 
     model = quick("DoubleDQN", Noise(), replay_buffer_class=Generous, learning_rate=0.01).learn(500)
     assert model.q_values(np.zeros(3)) == pytest.approx(5, abs=0.5)
+
+
+def test_a_buffer_of_another_number_of_envs_is_refused(tmp_path):
+    DQN("MlpPolicy", "CartPole-v1", buffer_size=99).learn(8).save_replay_buffer(tmp_path / "one")
+    with pytest.raises(ValueError, match="is for 1 envs, and the model has 2"):
+        quick("DQN", gym.make_vec("CartPole-v1", 2, "sync")).load_replay_buffer(tmp_path / "one")
