@@ -68,6 +68,8 @@ class GymVecEnv(VecEnv):
 
     def __init__(self, vector: VectorEnv) -> None:
         vector = vector.env if type(vector) is DictInfoToList else vector
+        if getattr(vector, "is_async", False):
+            raise ValueError("An EnvPool must step all of its envs at once. Leave out its batch_size.")
         self.vector: Any = vector
         base: Any = getattr(vector, "unwrapped", vector)
         # Gymnasium's own vector envs may share one metadata dict, so theirs can be another's.
@@ -150,6 +152,8 @@ class GymVecEnv(VecEnv):
 
     def _describe_end(self, info: dict[str, Any], index: int, observations: Any, timed_out: bool) -> None:
         if self._mode is AutoresetMode.SAME_STEP:
+            if "final_obs" not in info:
+                raise ValueError("Under same-step autoreset, a vector env must give info['final_obs'] at each end")
             final, last_info = info.pop("final_obs"), info.pop("final_info", {})
             self.reset_infos[index] = {key: info.pop(key) for key in list(info) if key != "episode"}
             info |= last_info

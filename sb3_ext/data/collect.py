@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
+from sb3_ext.common.grid_vec_env import as_vec_env
 from sb3_ext.common.stepping import Stepper
 from sb3_ext.data.players import Player, row
 
@@ -50,7 +51,7 @@ class _KeepTruncation(gym.Wrapper):
 
 def play(
     policy: Any,
-    env: gym.Env | VecEnv,
+    env: gym.Env | VecEnv | gym.vector.VectorEnv,
     n_episodes: int,
     seed: int | None,
     deterministic: bool = True,
@@ -58,7 +59,9 @@ def play(
     use_masks: bool = True,
 ) -> Iterator[Recording]:
     """The first `n_episodes` episodes to start, with raw observations and rewards even under `VecNormalize`."""
-    envs = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: _KeepTruncation(env)])
+    given = as_vec_env(env)
+    envs = given if isinstance(given, VecEnv) else DummyVecEnv([lambda: _KeepTruncation(given)])
+    has_filler_steps = getattr(envs.unwrapped, "has_filler_steps", False)
     normalizer, player = unwrap_vec_normalize(envs), Player(policy, envs.action_space, deterministic)
     stepper = Stepper(envs, use_masks and getattr(policy, "use_masks", True))
     if seed is not None:
@@ -69,19 +72,20 @@ def play(
 
     while n_episodes:  # Goes round again only if every env's episode was cut.
         stepper.reset()
-        dones = np.ones(envs.num_envs, bool)
+        starts = np.ones(envs.num_envs, bool)
         playing: dict[int, Recording] = {}
         while True:
             masks = stepper.masks
-            for index in dones.nonzero()[0][:n_episodes]:
+            for index in starts.nonzero()[0][:n_episodes]:
                 playing[index] = Recording(row(raw(), index), None if masks is None else masks[index].copy())
                 n_episodes -= 1
             if not playing:
                 break
-            actions, chances = player(stepper.observations, dones, masks)
+            actions, chances = player(stepper.observations, starts, masks)
             for index, episode in playing.items():
                 episode.add_choice(actions[index], None if chances is None else chances[index])
             _, rewards, dones, infos = stepper.step(actions)
+            starts = dones & (not has_filler_steps) if stepper.fillers is None else stepper.fillers
             observations, rewards = raw(), rewards if normalizer is None else normalizer.get_original_reward()
             for index, episode in list(playing.items()):
                 reached = row(observations, index)

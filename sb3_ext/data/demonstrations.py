@@ -53,7 +53,7 @@ class Demonstrations:
     def collect(
         cls,
         policy: Any,
-        env: gym.Env | VecEnv | str,
+        env: gym.Env | VecEnv | gym.vector.VectorEnv | str,
         n_episodes: int,
         seed: int | None = None,
         deterministic: bool = True,

@@ -64,8 +64,9 @@ class Run:
             return True
 
         with closing(self._make_env()) as env, closing(self._make_env()) as test_env:
-            limit = test_env.spec and test_env.spec.max_episode_steps
-            defaults = {"policy": policy_for(self.agent, env.observation_space)}
+            limit = getattr(test_env.spec, "max_episode_steps", None)
+            space = getattr(env, "single_observation_space", env.observation_space)
+            defaults = {"policy": policy_for(self.agent, space)}
             model = self.agent(env=env, seed=self.seed, **defaults | self.arguments)
             evaluate()
             period = -(-self.total_timesteps // self.n_evaluations)

@@ -140,3 +140,28 @@ def test_gymnasiums_own_statistics_leave_the_logged_episodes_right(mode, wrap):
     envs = SyncVectorEnv([lambda length=length: Noise(length=length) for length in (3, 7)], autoreset_mode=mode)
     model = quick("DQN", wrap(gym.wrappers.vector.RecordEpisodeStatistics(envs))).learn(60)
     assert {episode["l"] for episode in model.ep_info_buffer} == {3, 7}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("source", [None, "info", "method"])
+def test_collected_episodes_hold_each_real_step_and_no_other(mode, source):
+    episodes = sb3_ext.Demonstrations.collect(lambda _: 2, counters(mode, source), 7)
+    assert len(episodes) == 7
+    seen = {(*episode.observations.tolist(), sum(episode.rewards)) for episode in episodes}
+    assert seen == {(0, 1, 2, 3, 3), (0, 1, 2, 3, 4, 4)}
+
+
+def test_a_study_scores_on_a_vector_env(tmp_path):
+    options = {"n_evaluations": 1, "n_eval_episodes": 2, "n_jobs": 1, "progress_bar": False}
+    result = sb3_ext.compare(["ext_a2c"], {"counters": lambda: counters("filler")}, 20, 1, tmp_path, **options)
+    assert result.summary[0].iqm == 3.5
+
+
+def test_what_cannot_be_stepped_exactly_is_refused():
+    (partial := counters("filler")).is_async = True
+    with pytest.raises(ValueError, match="batch_size"):
+        quick("DQN", partial)
+    step = (forgetful := counters("SameStep")).step
+    forgetful.step = lambda actions: (*step(actions)[:4], {})
+    with pytest.raises(ValueError, match="final_obs"):
+        quick("DQN", forgetful).learn(20)
