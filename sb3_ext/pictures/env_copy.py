@@ -7,6 +7,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import (
@@ -19,7 +21,9 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_ext.common.grid_vec_env import GridVecEnv
+from sb3_ext.common.vector_env import GymVecEnv
 from sb3_ext.pictures.worlds import World, world_of
+from tabular_envs import FiniteMDPVectorEnv
 from tabular_envs.rendering.board import DIRECTIONS
 
 #: They change nothing that the agent sees, and are left out.
@@ -41,7 +45,23 @@ def _peeled(env: gym.Env) -> tuple[Any, list[gym.Wrapper]]:
 def _first_env(envs: Any) -> gym.Env:
     """From another process only the bare env can be had: a wrapper that failed to pickle would end that process."""
     base = envs.unwrapped
-    return base.envs[0] if isinstance(base, DummyVecEnv) else base.get_attr("unwrapped", 0)[0]
+    inner = base.vector.unwrapped if isinstance(base, GymVecEnv) else base
+    if isinstance(inner, DummyVecEnv | SyncVectorEnv):
+        return inner.envs[0]
+    if isinstance(inner, FiniteMDPVectorEnv):
+        return inner.single_env
+    if inner is base or isinstance(inner, AsyncVectorEnv):
+        return base.get_attr("unwrapped", 0)[0]
+    if not getattr(spec := inner.spec, "entry_point", None):
+        raise ValueError(f"A {type(inner).__name__} holds no single env to show. Pass one as env=.")
+    return gym.make(
+        spec.id, **{key: spec.kwargs[key] for key in spec.kwargs.keys() - {"num_envs", "vectorization_mode"}}
+    )
+
+
+def _has_vector_wrappers(envs: Any) -> bool:
+    vector = envs.vector if isinstance(envs, GymVecEnv) else None
+    return isinstance(vector.env if type(vector) is RecordEpisodeStatistics else vector, VectorWrapper)
 
 
 def _copy_of_bare(env: Any) -> Any:
@@ -128,7 +148,8 @@ class EnvCopy:
         while isinstance(envs, VecEnvWrapper):
             self._vec_wrappers.insert(0, envs)
             envs = envs.venv
-        if given is None and envs is not None and self.wrapped.observation_space != envs.observation_space:
+        differs = envs is not None and self.wrapped.observation_space != envs.observation_space
+        if given is None and (differs or _has_vector_wrappers(envs)):
             raise ValueError("The env's wrappers cannot be copied. Pass env= with the same wrappers as in training.")
 
     def _follow_order_of(self, home: gym.Env, world: World) -> None:

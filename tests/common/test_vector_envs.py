@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor
 
 import sb3_ext
 from helpers import DEEP, quick, weights
+from sb3_ext.pictures.env_copy import EnvCopy
 from toy_envs import Noise
 
 ONLINE = [name for name in DEEP if name not in ("BC", "DQfD", "OfflineDQN")]
@@ -165,3 +166,23 @@ def test_what_cannot_be_stepped_exactly_is_refused():
     forgetful.step = lambda actions: (*step(actions)[:4], {})
     with pytest.raises(ValueError, match="final_obs"):
         quick("DQN", forgetful).learn(20)
+
+
+def test_a_vector_env_is_shown_as_the_agent_knows_it():
+    def shown(envs):
+        return EnvCopy(quick("A2C", envs), None, None)
+
+    assert shown(gym.make_vec("CartPole-v1", 2, sutton_barto_reward=True)).bare._sutton_barto_reward
+    doubled = gym.make_vec(
+        "CartPole-v1", 2, "sync", wrappers=[lambda env: gym.wrappers.TransformReward(env, (2.0).__mul__)]
+    )
+    (env := shown(gym.wrappers.vector.RecordEpisodeStatistics(doubled)).wrapped).reset()
+    assert env.step(0)[1] == 2
+    with pytest.raises(ValueError, match="wrappers cannot be copied"):
+        shown(gym.wrappers.vector.NormalizeReward(doubled))
+
+
+def test_a3c_refuses_a_pool_of_threads():
+    pool = type("Pool", (SyncVectorEnv,), {"__module__": "envpool.python"})([lambda: Counter(3)])
+    with pytest.raises(ValueError, match="cannot copy one out of a Pool"):
+        quick("A3C", pool).learn(10)

@@ -22,12 +22,18 @@ from sb3_ext.policy_gradient.a3c.pool import WorkerPool
 from sb3_ext.policy_gradient.a3c.worker import SharedState, is_setting
 
 
+def _has_own_workers(vector: Any) -> bool:
+    """Processes or threads, without which a copy would wait for ever."""
+    libraries = {kind.__module__.partition(".")[0] for kind in type(vector).__mro__}
+    return isinstance(vector, AsyncVectorEnv) or bool(libraries & {"envpool", "ale_py"})
+
+
 class Team:
     """Worker w has every `n_workers`-th env from the w-th on or, if there are too few, a copy of one."""
 
     def __init__(self, agent: Any, pool: WorkerPool) -> None:
         envs: Any = agent.env.venv if type(agent.env) is VecTransposeImage else agent.env
-        is_vector = isinstance(envs, GymVecEnv) and not isinstance(envs.vector.unwrapped, AsyncVectorEnv)
+        is_vector = isinstance(envs, GymVecEnv) and not _has_own_workers(envs.vector.unwrapped)
         if not (is_vector or isinstance(envs, DummyVecEnv)):
             kind = type(getattr(envs, "vector", envs)).__name__
             raise ValueError(f"A3C gives each worker its own env, and cannot copy one out of a {kind}")
