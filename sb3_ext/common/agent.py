@@ -621,6 +621,10 @@ class Agent(BaseAlgorithm):
         stored, names = saving.stored_settings(path), argument_names(cls)
         saving.check_algorithm(cls, stored)
         check_known(cls, kwargs, [*names, *stored])
+        if kwargs.get("auto_scale", scaled := stored.get("auto_scale", False)) != scaled:
+            raise ValueError(
+                f"auto_scale cannot change on loading: these weights were learned with auto_scale={scaled}"
+            )
         settings = saving.migrated(stored, names) | kwargs
         given = settings.pop("policy_kwargs", None)
         if "stats_window_size" in kwargs:

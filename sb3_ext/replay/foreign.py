@@ -68,6 +68,8 @@ def check_fit(agent: Any, buffer: Any) -> None:
         raise ValueError(f"prioritized cannot be used with a {name}, which keeps no priorities. {cure}")
     if agent.n_steps != (n_steps := getattr(buffer, "n_steps", 1)):
         raise ValueError(f"n_steps must be {n_steps} with this {name}, not {agent.n_steps}. {cure}")
+    if (gamma := getattr(buffer, "gamma", agent.gamma)) != agent.gamma:
+        raise ValueError(f"gamma is {agent.gamma}, but this {name} discounts by {gamma}. Set both alike.")
     if agent.env is not None and buffer.n_envs != agent.n_envs:
         raise ValueError(f"This {name} is for {buffer.n_envs} envs, and the model has {agent.n_envs}. {cure}")
     if getattr(agent.env, "has_filler_steps", False):

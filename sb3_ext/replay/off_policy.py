@@ -78,9 +78,11 @@ def make_buffer(agent: Any) -> Any:
 def on_env_reset(agent: Any) -> None:
     if isinstance(buffer := agent.replay_buffer, WindowBuffer):
         buffer.storage.break_episodes()
-    elif isinstance(buffer, HerReplayBuffer) and buffer.size():
+    elif isinstance(buffer, HerReplayBuffer):
+        buffer.env = agent.env  # It works out the rewards, and may be another by now.
         with warnings.catch_warnings(action="ignore"):  # It would advise against what has already happened.
-            buffer.truncate_last_trajectory()
+            if buffer.size():
+                buffer.truncate_last_trajectory()
 
 
 def check_final(agent: Any, info: dict[str, Any], now: int) -> None:

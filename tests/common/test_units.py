@@ -148,3 +148,10 @@ def test_a_q_network_of_the_users_size_does_not_extrapolate(name):
     assert growth(net_arch=[256, 256]) < 2
     assert growth(net_arch=[256, 256], activation_fn=th.nn.ReLU) > 20
     assert growth(net_arch=[4]) > 20
+
+
+@pytest.mark.parametrize("scaled", [True, False])
+def test_scaling_cannot_be_switched_on_loading(scaled):
+    quick("A2C", Plant(), auto_scale=scaled).save(file := io.BytesIO())
+    with pytest.raises(ValueError, match="auto_scale cannot change"):
+        sb3_ext.A2C.load(file, auto_scale=not scaled)

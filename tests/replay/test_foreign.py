@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3 import DQN, HerReplayBuffer
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 
 import sb3_ext
@@ -58,3 +58,15 @@ def test_a_buffer_of_another_number_of_envs_is_refused(tmp_path):
     DQN("MlpPolicy", "CartPole-v1", buffer_size=99).learn(8).save_replay_buffer(tmp_path / "one")
     with pytest.raises(ValueError, match="is for 1 envs, and the model has 2"):
         quick("DQN", gym.make_vec("CartPole-v1", 2, "sync")).load_replay_buffer(tmp_path / "one")
+
+
+def test_a_buffer_with_another_discount_is_refused():
+    with pytest.raises(ValueError, match=r"discounts by 0\.99"):
+        quick("DQN", Noise(), replay_buffer_class=NStepReplayBuffer, n_steps=3, gamma=0.9)
+
+
+def test_hindsight_takes_its_rewards_from_the_present_env():
+    model = quick("DQN", BitFlippingEnv(3, max_steps=3), "MultiInputPolicy", replay_buffer_class=HerReplayBuffer)
+    (later := BitFlippingEnv(3, max_steps=3)).compute_reward = lambda reached, *_: np.full(reached.size // 3, 7.0)
+    model.learn(12).set_env(later)
+    assert model.learn(12).replay_buffer.sample(50).rewards.median() == 7
