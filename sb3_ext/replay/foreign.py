@@ -73,7 +73,10 @@ def check_fit(agent: Any, buffer: Any) -> None:
     if agent.env is not None and buffer.n_envs != agent.n_envs:
         raise ValueError(f"This {name} is for {buffer.n_envs} envs, and the model has {agent.n_envs}. {cure}")
     if getattr(agent.env, "has_filler_steps", False):
-        raise ValueError(f"A {name} cannot leave out the steps of next-step autoreset. Use another autoreset_mode.")
+        raise ValueError(
+            f"A {name} cannot leave out the steps of next-step autoreset. Use another autoreset_mode, or "
+            "vectorization_mode='sync' with no vector wrapper."
+        )
     if agent._last_masks is not None and not has_mask_key(agent.observation_space):
         raise ValueError(
             f"A {name} keeps no action masks. Put them in a Dict observation as 'action_mask', or pass use_masks=False."
