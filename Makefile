@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# Only the modules that are used get compiled, at their first import. So they must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs oldest package upstream bench learning
 
