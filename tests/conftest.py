@@ -1,4 +1,3 @@
-import gc
 import os
 import signal
 
@@ -12,5 +11,3 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CL
 os.environ["RAY_USAGE_STATS_REPORT_URL"] = "nowhere"
 # A job that a shell puts in the background ignores Ctrl-C, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# At Python's own threshold, a tenth of the time goes to looking for garbage among torch's and Numba's objects.
-gc.set_threshold(100_000)

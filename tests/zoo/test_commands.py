@@ -26,7 +26,7 @@ from scripted import demonstrations
 
 def in_process(function, folder):
     paths = [str(Path(__file__).parent), *sys.path]
-    code = f"import sys; sys.path[:0] = {paths!r}; import conftest, test_commands; test_commands.{function}()"
+    code = f"import sys; sys.path[:0] = {paths!r}; import test_commands; test_commands.{function}()"
     result = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-3000:]
     return result.stdout
