@@ -66,17 +66,23 @@ def _momentum_step(
         values[index] -= np.float32(rate) * total
 
 
+def _plain_step(values: np.ndarray, gradient: np.ndarray, rate: float) -> None:
+    values -= rate * gradient
+
+
 class _FlatState:
     """The optimizer's state for one vector, moved into flat blocks. It stays in the optimizer, and is saved with it."""
 
-    def __init__(self, optimizer: th.optim.Optimizer, vector: ParameterVector) -> None:
+    def __init__(self, optimizer: th.optim.Optimizer, vector: ParameterVector, step: Callable[..., None]) -> None:
         members = set(map(id, optimizer.param_groups[0]["params"]))
         usable = (
             vector.on_cpu
             and vector.dtype == th.float32
             and all(id(parameter) in members for parameter in vector.tensors)
         )
-        self.arrays = self._flatten(optimizer, vector) if usable else None
+        self.step, self.arrays = step, None
+        if usable:
+            self.arrays = [] if step is _plain_step else self._flatten(optimizer, vector)
         self._table, self._size = optimizer.state, len(optimizer.state)
 
     @staticmethod
@@ -107,10 +113,10 @@ class _FlatState:
 _flat_states: WeakKeyDictionary[ParameterVector, _FlatState] = WeakKeyDictionary()
 
 
-def _flat_state(optimizer: th.optim.Optimizer, vector: ParameterVector) -> list[np.ndarray] | None:
+def _flat_state(optimizer: th.optim.Optimizer, vector: ParameterVector, step: Any) -> list[np.ndarray] | None:
     state = _flat_states.get(vector)
-    if state is None or not state.belongs_to(optimizer):
-        state = _flat_states[vector] = _FlatState(optimizer, vector)
+    if state is None or state.step is not step or not state.belongs_to(optimizer):
+        state = _flat_states[vector] = _FlatState(optimizer, vector, step)
     return state.arrays
 
 
@@ -132,7 +138,7 @@ def _fused_step(optimizer: th.optim.Optimizer) -> tuple[Callable[..., None], tup
     if kind is th.optim.RMSprop and not (group["momentum"] or group["centered"]):
         return _adaptive_step, (rate, 0.0, float(group["alpha"]), float(group["eps"]), False)
     if kind is th.optim.SGD and not (group["dampening"] or group["nesterov"]):
-        return _momentum_step, (rate, float(group["momentum"]))
+        return (_momentum_step, (rate, float(group["momentum"]))) if group["momentum"] else (_plain_step, (rate,))
     return None
 
 
@@ -171,9 +177,9 @@ def descend(
             vector.gradient *= max_norm / (norm + 1e-6)
 
     if not others and (fused := _fused_step(optimizer)):
-        states: list[Any] = [_flat_state(optimizer, vector) for vector in vectors]
+        (step, settings), group = fused, optimizer.param_groups[0]
+        states: list[Any] = [_flat_state(optimizer, vector, step) for vector in vectors]
         if None not in states:
-            (step, settings), group = fused, optimizer.param_groups[0]
             for vector, state in zip(vectors, states, strict=True):
                 gradient, decay = vector.gradient, group["weight_decay"]
                 if decay and group.get("decoupled_weight_decay"):

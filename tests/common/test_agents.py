@@ -134,7 +134,7 @@ def test_optimizers(name, optimizer, options):
         name, Noise(), policy_kwargs={"optimizer_class": getattr(th.optim, optimizer), "optimizer_kwargs": options}
     )
     assert trains(model)
-    assert model.policy.optimizer.state or (optimizer, options) == ("SGD", {})
+    assert bool(model.policy.optimizer.state) == bool(options or optimizer != "SGD")
 
 
 def test_a_schedule_falls_to_zero_and_no_further(name):

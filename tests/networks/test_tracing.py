@@ -34,6 +34,7 @@ class Residual(BaseFeaturesExtractor):
 
     def forward(self, observations):
         features = functional.leaky_relu(self.first(observations.view(observations.size(0), -1)), 0.2)
+        features = features + th.relu(features)[:, :6]
         for block in self.blocks:
             features = block(features)
         return th.cat([features.reshape(features.shape[0], -1), observations[..., 1:] / 2], dim=1)

@@ -214,7 +214,8 @@ def test_sb3s_own_loop_refuses_a_nan_too():
 
 @pytest.mark.parametrize("name", ["PPO", "A2C", "TRPO", "NPG", "LagrangianPG", "ActorCritic"])
 @pytest.mark.parametrize(
-    "layers", [{}, {"activation_fn": th.nn.ReLU, "ortho_init": True}, {"net_arch": {"pi": [], "vf": [8]}}]
+    "layers",
+    [{}, {"activation_fn": th.nn.ReLU, "ortho_init": True}, {"net_arch": []}, {"net_arch": {"pi": [], "vf": [8]}}],
 )
 def test_gsde_explores_from_the_first_step(name, layers):
     seen, model = [], quick(name, Noise(VECTOR, BOX), use_sde=True, sde_sample_freq=1, policy_kwargs=layers)
